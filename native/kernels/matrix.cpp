@@ -1,0 +1,52 @@
+#include "kernels/matrix.h"
+
+#include <new>
+
+namespace onnxseq {
+
+constexpr std::align_val_t kCacheLine{64};
+
+Floats::Floats(Size size) : data_(new (kCacheLine) float[size]()), size_(size) {}
+
+void Floats::Free::operator()(float* data) const { ::operator delete[](data, kCacheLine); }
+
+float* thread_scratch(Size size) {
+  thread_local Floats scratch;
+  if (scratch.size() < size) scratch = Floats(size);
+  return scratch.data();
+}
+
+PackedMatrix::PackedMatrix(const Microkernels& micro, const float* source, Size blocks,
+                           Size block_size, Size depth)
+    : micro_(&micro),
+      block_size_(block_size),
+      padded_(round_up(block_size, micro.lanes)),
+      columns_(blocks * padded_),
+      depth_(depth),
+      values_(columns_ * depth),
+      bias_(columns_) {
+  const Size lanes = micro.lanes;
+  for (Size block = 0; block < blocks; ++block) {
+    for (Size index = 0; index < block_size; ++index, source += depth) {
+      const Size column = block * padded_ + index;
+      float* to = values_.data() + column / lanes * lanes * depth + column % lanes;
+      for (Size k = 0; k < depth; ++k) to[k * lanes] = source[k];
+    }
+  }
+}
+
+void PackedMatrix::add_bias(Size block, const float* values) {
+  for (Size j = 0; j < block_size_; ++j) bias_.data()[block * padded_ + j] += values[j];
+}
+
+void PackedMatrix::apply(const float* const* a, Size rows, Rows out, bool backwards) const {
+  micro_->multiply(
+      {rows, depth_, columns_, a, values_.data(), bias_.data(), 0, out.data, out.stride, backwards});
+}
+
+void PackedMatrix::accumulate(const float* const* a, Size rows, Rows out, bool backwards) const {
+  micro_->multiply({rows, depth_, columns_, a, values_.data(), out.data, out.stride, out.data,
+                    out.stride, backwards});
+}
+
+}  // namespace onnxseq

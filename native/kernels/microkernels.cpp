@@ -1,0 +1,15 @@
+// Compiled once per instruction set: see add_microkernels in CMakeLists.txt.
+#include "kernels/cells.h"
+#include "kernels/multiply.h"
+
+#define ONNXSEQ_QUOTE(text) #text
+#define ONNXSEQ_NAME(macro) ONNXSEQ_QUOTE(macro)
+
+namespace onnxseq::isa {
+
+extern const Microkernels ONNXSEQ_ISA = {
+    ONNXSEQ_NAME(ONNXSEQ_ISA), kLanes, kTileRows, multiply,
+    lstm_cell, gru_gates, gru_cell, rnn_cell,
+};
+
+}  // namespace onnxseq::isa

@@ -1,0 +1,49 @@
+// The arithmetic that is compiled once per instruction set. Sizes and strides count floats.
+#pragma once
+
+#include <cstddef>
+
+namespace onnxseq {
+
+using Size = std::ptrdiff_t;
+
+// c[i] = start[i] + a[i] * b, for each of `rows` rows.
+//
+// Every element is summed in the order of `depth`, whatever tile it falls in, so a row's result
+// does not depend on the other rows, down to the last bit.
+struct Product {
+  Size rows, depth;
+  Size columns;           // a multiple of Microkernels::lanes
+  const float* const* a;  // one pointer per row
+  const float* b;         // [columns / lanes][depth][lanes]
+  const float* start;     // may be `c`
+  Size start_stride;      // 0 repeats one row: a bias
+  float* c;
+  Size c_stride;
+  bool backwards;  // Walks b from its end. Alternating reuses what the last pass left in cache.
+};
+
+// In the cell functions, `gates` holds one block of `padded` floats per gate, in ONNX's order,
+// and is activated in place. `h` and `previous` have exactly `hidden` floats, all else `padded`.
+struct Width {
+  Size hidden, padded;
+};
+
+struct Microkernels {
+  const char* name;
+  Size lanes;      // floats in a vector
+  Size tile_rows;  // `multiply` is fastest on multiples of this
+  void (*multiply)(const Product&);
+  void (*lstm_cell)(Width, float* gates, float* cell, float* h);
+  // Activates z and r, and gives r * previous.
+  void (*gru_gates)(Width, float* gates, const float* previous, float* reset_state);
+  // `recurrent` is the candidate's recurrent term, still to be scaled by r if `reset_after`.
+  void (*gru_cell)(Width, float* gates, const float* recurrent, bool reset_after,
+                   const float* previous, float* h);
+  void (*rnn_cell)(Width, const float* gates, bool relu, float* h);
+};
+
+// The best set that this processor runs and ONNXSEQ_MAX_ISA allows. Throws on an unknown name.
+const Microkernels& choose_microkernels();
+
+}  // namespace onnxseq

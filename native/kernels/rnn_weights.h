@@ -1,0 +1,44 @@
+// The description of a recurrent layer, and its weights repacked for the forward pass.
+#pragma once
+
+#include <vector>
+
+#include "kernels/matrix.h"
+
+namespace onnxseq {
+
+enum class Cell { kLstm, kGru, kRnn };
+enum class Direction { kForward, kReverse, kBoth };
+
+struct RnnOptions {
+  Cell cell;
+  Direction direction;
+  bool reset_after;  // GRU: ONNX's linear_before_reset
+  bool relu;         // RNN
+
+  Size gates() const { return cell == Cell::kLstm ? 4 : cell == Cell::kGru ? 3 : 1; }
+  Size directions() const { return direction == Direction::kBoth ? 2 : 1; }
+  bool is_reverse(Size index) const { return direction == Direction::kReverse || index == 1; }
+};
+
+// Weights as ONNX lays them out. `b` and `p` may be null.
+struct RnnWeights {
+  Size input, hidden;
+  Size output;     // the size of the state that is fed back: `hidden` unless projected
+  const float* w;  // [directions, gates * hidden, input]
+  const float* r;  // [directions, gates * hidden, output]
+  const float* b;  // [directions, 2 * gates * hidden]
+  const float* p;  // [directions, output, hidden]
+};
+
+struct PackedDirection {
+  PackedMatrix input;       // holds every bias that is simply added
+  PackedMatrix recurrent;   // for a GRU, the z and r gates only
+  PackedMatrix candidate;   // a GRU's third gate
+  PackedMatrix projection;  // a projected LSTM's
+};
+
+std::vector<PackedDirection> pack_weights(const Microkernels& micro, const RnnOptions& options,
+                                          const RnnWeights& weights);
+
+}  // namespace onnxseq

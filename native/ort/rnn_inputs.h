@@ -1,0 +1,19 @@
+// Checks everything that a model or its caller gives a recurrent node, before a kernel sees it.
+#pragma once
+
+#include "kernels/rnn.h"
+#include "ort/boundary.h"
+
+namespace onnxseq {
+
+// Positions of the inputs. Only an LSTM has the last two.
+enum RnnInput : size_t { kX, kLengths, kW, kR, kB, kInitialH, kInitialC, kP };
+
+const char* name_of(Cell cell);
+RnnOptions read_options(Cell cell, const Node& node);
+RnnWeights read_weights(const RnnOptions& options, const Tensor& w, const Tensor& r,
+                        const Tensor& b, const Tensor& p);
+RnnBatch read_batch(const RnnOptions& options, const RnnWeights& weights, const Tensor& x,
+                    const Tensor& lengths, const Tensor& initial_h, const Tensor& initial_c);
+
+}  // namespace onnxseq

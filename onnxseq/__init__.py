@@ -1,0 +1,25 @@
+"""Variable-length sequences for ONNX, without paying for padding."""
+
+from importlib.metadata import version
+
+from onnxseq import nn
+from onnxseq.api import export
+from onnxseq.checking.validate import validate
+from onnxseq.errors import Error
+from onnxseq.ops.definition import operator
+from onnxseq.ragged import Ragged
+from onnxseq.runtime.native import library_path, register
+from onnxseq.runtime.session import Session
+
+__version__ = version("onnxseq")
+__all__ = [
+    "Error",
+    "Ragged",
+    "Session",
+    "export",
+    "library_path",
+    "nn",
+    "operator",
+    "register",
+    "validate",
+]

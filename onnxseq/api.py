@@ -1,0 +1,41 @@
+"""The functions that write models: dispatch on the source, check the result, write it."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import onnx
+
+from onnxseq.checking.validate import CheckFailed, verify
+from onnxseq.nn.build import build
+from onnxseq.nn.custom import as_layer
+from onnxseq.ops.emit import inline_bodies
+from onnxseq.runtime.files import PathLike, atomic_write, serialize
+
+
+def export(
+    source: Any, args: tuple[Any, ...], path: PathLike | None = None, *, inline: bool = False
+) -> onnx.ModelProto:
+    """Builds the ONNX model of a layer.
+
+    `args` are example inputs, which fix ranks and types only. Given a `path`, the model is
+    validated, also on other shapes, and written only if it passes. `inline` writes standard
+    operators only, for runtimes that load no functions, and so gives up the native kernels.
+    """
+    built = build(as_layer(source), args)
+    model = inline_bodies(built.model) if inline else built.model
+    if path is not None or built.runs_user_code:
+        verify(model, args, truth=built.model)
+    if path is not None:
+        write_model(model, path)
+    return model
+
+
+def write_model(model: onnx.ModelProto, path: PathLike) -> None:
+    content = serialize(model)
+    try:
+        onnx.checker.check_model(content, full_check=True)
+    except (onnx.checker.ValidationError, onnx.shape_inference.InferenceError) as error:
+        raise CheckFailed(f"{path} was not written, because onnx's checker fails: {error}") from None
+    with atomic_write(path) as file:
+        file.write(content)

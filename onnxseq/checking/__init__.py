@@ -1,0 +1,1 @@
+"""Checks and measures models: `validate`, the inputs it generates, and timing."""

@@ -1,0 +1,115 @@
+"""Runs each sequence of a batch by itself, and compares with its share of the batch's result."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from onnxseq.checking.compare import Difference, compare, worst
+from onnxseq.checking.roles import Role
+from onnxseq.errors import Error
+from onnxseq.ragged import unchecked
+from onnxseq.runtime.feeds import Feeds
+from onnxseq.runtime.signature import Port, Signature, leaves
+
+Results = dict[str, Any]
+MAX_SEQUENCES = 32  # of a larger batch, spread evenly over it
+
+
+def batch_size(roles: Sequence[Role], feeds: Feeds) -> int | None:
+    """None if the inputs have no batch axis, or do not agree on it."""
+    sizes = {
+        len(feeds[role.port.lengths]) if role.port.ragged else feeds[role.port.name].shape[axis]
+        for role in roles
+        if (axis := role.batch_axis) is not None
+    }
+    return sizes.pop() if len(sizes) == 1 else None
+
+
+def compare_alone(
+    run: Callable[[Feeds], Results],
+    signature: Signature,
+    roles: Sequence[Role],
+    feeds: Feeds,
+    together: Results,
+    tolerance: float,
+) -> Difference | None:
+    """None if there was nothing to compare."""
+    count = batch_size(roles, feeds)
+    if count is None or count < 2 or signature.mixes_batch:
+        return None
+    differences = []
+    for index in np.unique(np.linspace(0, count - 1, MAX_SEQUENCES).round().astype(int)).tolist():
+        own = _select(roles, feeds, index)
+        if (trimmed := _without_padding(roles, own)) is None:
+            continue
+        try:
+            alone = _first_that_runs(run, trimmed, own)
+        except Error as error:
+            return Difference(np.inf, f"sequence {index} fails when it is alone: {error}")
+        for port in leaves(signature.outputs):
+            for share, single in _shares(port, together, alone, index, count):
+                differences.append(compare(f"{port.name} of sequence {index}", share, single, tolerance))
+    return worst(differences) if differences else None
+
+
+def _first_that_runs(run: Callable[[Feeds], Results], trimmed: Feeds, padded: Feeds) -> Results:
+    """A padded model may need more steps than a short sequence has."""
+    try:
+        return run(trimmed)
+    except Error:
+        return run(padded)
+
+
+def _select(roles: Sequence[Role], feeds: Feeds, index: int) -> Feeds:
+    own = dict(feeds)
+    for role in roles:
+        port = role.port
+        if port.ragged:
+            own[port.name] = unchecked(feeds[port.name], feeds[port.lengths])[index]
+            own[port.lengths] = feeds[port.lengths][index : index + 1]
+        elif role.batch_axis is not None:
+            own[port.name] = feeds[port.name].take([index], role.batch_axis)
+    return own
+
+
+def _without_padding(roles: Sequence[Role], own: Feeds) -> Feeds | None:
+    """One padded sequence without its trailing padding, or None if it is all padding."""
+    trimmed = dict(own)
+    markers = [role for role in roles if role.kind != "data" and role.batch_axis is not None]
+    ends = set()
+    for role in markers:
+        marker = own[role.port.name].ravel()
+        if role.kind == "lengths":
+            ends.add(int(marker[0]))
+        else:
+            real = marker == 0 if "pad" in role.port.name.lower() else marker != 0
+            ends.add(int(np.flatnonzero(real).max(initial=-1)) + 1)
+    if 0 in ends:
+        return None
+    if len(ends) == 1:
+        kept = np.arange(ends.pop())
+        for role in roles:
+            array = own[role.port.name]
+            if len(axes := role.time_axes()) == 1 and array.shape[axes[0]] >= len(kept):
+                trimmed[role.port.name] = array.take(kept, axes[0])
+    return trimmed
+
+
+def _shares(
+    port: Port, together: Results, alone: Results, index: int, count: int
+) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+    """The sequence's part of a batch's output beside its output alone, if they can be told."""
+    whole, single = together[port.name], alone[port.name]
+    if port.ragged:
+        yield unchecked(whole, together[port.lengths])[index], single
+        return
+    if not isinstance(whole, np.ndarray) or whole.ndim != np.ndim(single):
+        return
+    axes = [i for i, pair in enumerate(zip(whole.shape, single.shape, strict=True)) if pair == (count, 1)]
+    if len(axes) == 1:
+        window = [slice(size) for size in single.shape]
+        window[axes[0]] = slice(index, index + 1)
+        yield whole[tuple(window)], single

@@ -1,0 +1,79 @@
+"""What `validate` found."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from dataclasses import asdict, dataclass, field
+from math import isfinite
+from typing import Any
+
+from onnxseq.errors import printable
+
+
+@dataclass(frozen=True)
+class Check:
+    """One backend on one case, or that case's sequences alone."""
+
+    case: str
+    backend: str
+    difference: float | None = None  # None where nothing ran to the end
+    problem: str | None = None
+    node: str | None = None  # the first to differ
+    refused: bool = False  # and rightly so, by the reference too
+
+
+@dataclass
+class Report:
+    """`ok` says whether every check passed. Printed, it is a table of the largest differences."""
+
+    checks: list[Check] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+
+    @property
+    def ok(self) -> bool:
+        return not any(check.problem for check in self.checks)
+
+    def __bool__(self) -> bool:
+        return self.ok
+
+    def to_dict(self) -> dict[str, Any]:
+        checks = [asdict(check) for check in self.checks]
+        for check in checks:
+            if not isfinite(check["difference"] or 0):
+                check["difference"] = None  # JSON has no infinity.
+        return {"ok": self.ok, "checks": checks, "notes": self.notes}
+
+    def __str__(self) -> str:
+        cells = {(check.case, check.backend): _cell(check) for check in self.checks}
+        cases, columns = (list(dict.fromkeys(keys)) for keys in zip(*cells, strict=True))
+        columns.sort(key=lambda column: column == "alone")
+        rows = [[case, *(cells.get((case, column), "-") for column in columns)] for case in cases]
+        failures = [check for check in self.checks if check.problem]
+        # One fault fails many checks. Each backend's first says it all.
+        firsts = {check.backend: check for check in reversed(failures)}
+        lines = [
+            f"{check.case}, {check.backend}: {check.problem}"
+            + (f". First node to differ: {check.node}" if check.node else "")
+            for check in reversed(firsts.values())
+        ]
+        lines += [f"Note: {note}" for note in self.notes]
+        verdict = f"FAILED: {len(failures)} of {len(self.checks)} checks" if failures else "OK"
+        return "\n".join([table(["case", *columns], rows), "", *map(printable, lines), verdict])
+
+    __repr__ = __str__
+
+
+def _cell(check: Check) -> str:
+    if check.difference is None:
+        return "FAILED" if check.problem else "refused" if check.refused else "ran"
+    return f"{check.difference:.1e}" + (" FAILED" if check.problem else "")
+
+
+def table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
+    lines = [[printable(cell) for cell in row] for row in (header, *rows)]
+    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
+    lines.insert(1, ["-" * width for width in widths])
+    return "\n".join(
+        "  ".join(cell.ljust(width) for cell, width in zip(line, widths, strict=True)).rstrip()
+        for line in lines
+    )

@@ -1,0 +1,39 @@
+"""Times several ways of doing the same work against each other."""
+
+from __future__ import annotations
+
+import statistics
+import time
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+Contender = tuple[Callable[[Any], Any], Sequence[Any]]  # a function, and its input for each batch
+
+
+def time_interleaved(
+    contenders: Mapping[str, Contender],
+    seconds: float = 1.0,
+    on_round: Callable[[float], Any] = lambda spent: None,
+) -> dict[str, float]:
+    """Each contender's seconds per batch: the mean over batches of the median over rounds.
+
+    Contenders take turns, a round of all batches each, so that a noisy moment hits them alike.
+    There is one round to warm up, then at least three, and more until `seconds` have passed.
+    """
+    rounds: dict[str, list[list[float]]] = {name: [] for name in contenders}
+    began, done = time.perf_counter(), 0
+    while done < 4 or time.perf_counter() - began < seconds:
+        for name, (function, batches) in contenders.items():
+            rounds[name].append([_time(function, batch) for batch in batches])
+        done += 1
+        on_round(time.perf_counter() - began)
+    return {
+        name: statistics.fmean(map(statistics.median, zip(*times[1:], strict=True)))
+        for name, times in rounds.items()
+    }
+
+
+def _time(function: Callable[[Any], Any], batch: Any) -> float:
+    start = time.perf_counter()
+    function(batch)
+    return time.perf_counter() - start

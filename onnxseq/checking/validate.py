@@ -1,0 +1,200 @@
+"""`validate`: every backend against the reference, and each sequence against itself alone."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from importlib.util import find_spec
+from typing import Any
+
+import numpy as np
+import onnx
+
+from onnxseq.checking.alone import Results, compare_alone
+from onnxseq.checking.compare import TOLERANCE, compare, worst
+from onnxseq.checking.inputs import Case, generate_cases
+from onnxseq.checking.locate import first_node_to_differ
+from onnxseq.checking.report import Check, Report
+from onnxseq.checking.roles import roles_of
+from onnxseq.errors import Error, InputError
+from onnxseq.runtime import native
+from onnxseq.runtime.feeds import Feeds, check_feeds, flatten
+from onnxseq.runtime.files import ModelSource, all_nodes, read_model
+from onnxseq.runtime.session import Session
+from onnxseq.runtime.signature import Signature
+
+_QUANTISE_BY_BATCH = ("DynamicQuantizeLinear", "DynamicQuantizeMatMul", "DynamicQuantizeLSTM")
+
+
+class CheckFailed(Error):
+    """A model was built, and then found to be wrong."""
+
+
+def validate(
+    model: ModelSource,
+    args: tuple[Any, ...] | Mapping[str, Any] | None = None,
+    *,
+    tolerance: float = TOLERANCE,
+) -> Report:
+    """Compares every backend with the reference, and each sequence alone with its batch.
+
+    `args` are what a `Session` is called with, as a tuple or by name. Without them, inputs are
+    generated. `tolerance` is absolute plus relative. The model need not be one of ours.
+    """
+    validator = Validator(read_model(model), tolerance=tolerance)
+    return validator.run(validator.generated() if args is None else [validator.given(args)])
+
+
+def verify(model: onnx.ModelProto, args: tuple[Any, ...], truth: onnx.ModelProto) -> None:
+    """Raises unless `model` does what `truth` does on the reference, on `args` and other shapes."""
+    validator = Validator(model, truth=truth)
+    report = validator.run([validator.given(args), *validator.generated()])
+    if not report.ok:
+        raise CheckFailed(f"the model failed its check:\n{report}")
+
+
+class Validator:
+    def __init__(
+        self,
+        model: onnx.ModelProto,
+        *,
+        truth: onnx.ModelProto | None = None,
+        backends: Sequence[str] | None = None,
+        tolerance: float = TOLERANCE,
+    ) -> None:
+        if not (isinstance(tolerance, int | float) and 0 <= tolerance < np.inf):
+            raise Error(f"expected a tolerance that is a number, not negative, got {tolerance!r}")
+        self.model, self.tolerance, self.report = model, tolerance, Report()
+        self.signature = Signature.of(model)
+        self.roles = roles_of(truth or model, self.signature)
+        self.outputs = [output.name for output in model.graph.output]
+        self.reference = Session(truth or model, "reference")
+        self.sessions: dict[str, Session] = {}
+        for backend in self._available() if backends is None else backends:
+            try:
+                self.sessions[backend] = Session(model, backend)
+            except Error as error:
+                self.report.checks.append(Check("loading", backend, problem=str(error)))
+        self.quantised = any(node.op_type in _QUANTISE_BY_BATCH for node in all_nodes(model))
+        self.spread = 0.0
+        self._explain()
+
+    def given(self, args: tuple[Any, ...] | Mapping[str, Any]) -> Case:
+        if not isinstance(args, tuple | Mapping):
+            raise Error(f"expected the inputs as a tuple, such as (x,), got {type(args).__name__}")
+        by_position, by_name = ((), args) if isinstance(args, Mapping) else (args, {})
+        feeds = flatten(self.signature, by_position, by_name)
+        check_feeds(self.signature, feeds)
+        return Case("given inputs", feeds)
+
+    def generated(self) -> list[Case]:
+        return generate_cases(self.signature, self.roles)
+
+    def run(self, cases: Iterable[Case]) -> Report:
+        checks = self.report.checks
+        for case in cases:
+            checks += self._check(case)
+        if all(check.refused for check in checks):
+            problem = "the model refuses every generated input, so give it sample inputs"
+            checks.append(Check("any input", "reference", problem=problem))
+        return self.report
+
+    def _check(self, case: Case) -> list[Check]:
+        try:
+            expected = self._runner(self.reference)(case.feeds)
+        except InputError as refusal:
+            if not case.may_be_refused:
+                raise
+            return [Check(case.name, "reference", refused=True), *self._refusals(case, refusal)]
+        except Error as error:
+            hint = ". A batch size or length may have been frozen in at export"
+            return [Check(case.name, "reference", problem=f"{error}{hint}")]
+        checks = [Check(case.name, "reference", problem=self._frozen_output(case.feeds, expected))]
+        # The fastest backend stands for all here, since each is held to the reference below.
+        runner = self._runner([self.reference, *self.sessions.values()][-1])
+        alone = compare_alone(runner, self.signature, self.roles, case.feeds, expected, self.tolerance)
+        if alone is not None and self.quantised and np.isfinite(alone.largest):
+            self.spread = max(self.spread, alone.largest)
+            checks.append(Check(case.name, "alone", alone.largest))
+        elif alone is not None:
+            problem = alone.problem and f"the result depends on the batch: {alone.problem}"
+            checks.append(Check(case.name, "alone", alone.largest, problem))
+        tolerance = max(self.tolerance, self.spread)
+        return checks + [self._against(case, name, expected, tolerance) for name in self.sessions]
+
+    def _against(self, case: Case, backend: str, expected: Results, tolerance: float) -> Check:
+        try:
+            got = self._runner(self.sessions[backend])(case.feeds)
+        except Error as error:
+            return Check(case.name, backend, problem=str(error))
+        found = worst(compare(name, got[name], expected[name], tolerance) for name in self.outputs)
+        located = any(check.node and check.backend == backend for check in self.report.checks)
+        node = None
+        if found.problem and not located:
+            node = first_node_to_differ(self.model, backend, case.feeds, tolerance)
+        return Check(case.name, backend, found.largest, found.problem, node)
+
+    def _refusals(self, case: Case, refusal: InputError) -> Iterable[Check]:
+        for backend, session in self.sessions.items():
+            try:
+                session.run(None, case.feeds)
+            except InputError:
+                yield Check(case.name, backend, refused=True)
+            except Error as error:
+                yield Check(case.name, backend, problem=f"{error}, in place of: {refusal}")
+            else:
+                yield Check(case.name, backend, problem=f"it ran, though the reference says: {refusal}")
+
+    def _runner(self, session: Session) -> Callable[[Feeds], Results]:
+        return lambda feeds: dict(zip(self.outputs, session.run(self.outputs, feeds), strict=True))
+
+    def _frozen_output(self, feeds: Feeds, results: Results) -> str | None:
+        """An output that breaks its declared shape, which is how a frozen size often shows."""
+        bound = {
+            dim: size
+            for port in self.signature.input_tensors
+            for dim, size in zip(port.shape or (), np.shape(feeds[port.name]), strict=False)
+            if isinstance(dim, str) and dim.isidentifier()
+        }
+        for name, result in results.items():
+            port = self.signature.tensors[name]
+            if port.shape is None or not isinstance(result, np.ndarray):
+                continue
+            sizes = [bound.get(dim) if isinstance(dim, str) else dim for dim in port.shape]
+            if any(size not in (None, n) for size, n in zip(sizes, result.shape, strict=False)):
+                return (
+                    f"{name} is declared as {port}, which here is {sizes}, but came out as "
+                    f"{list(result.shape)}. A size may have been frozen in at export"
+                )
+        return None
+
+    def _available(self) -> list[str]:
+        backends = ["portable"]
+        if find_spec("onnxruntime_extensions"):
+            backends.insert(0, "extensions")
+        else:
+            self.report.notes.append("extensions is not checked: onnxruntime-extensions is missing")
+        try:
+            native.kernels()
+        except Error as error:
+            if native.is_built():
+                raise
+            self.report.notes.append(f"native is not checked: {error}")
+            return backends
+        return [*backends, "native"]
+
+    def _explain(self) -> None:
+        notes = self.report.notes
+        if borrowed := getattr(self.reference._backend, "borrowed", None):
+            names = ", ".join("::".join(filter(None, kind)) for kind in borrowed)
+            notes.append(f"no reference exists for {names}, so unoptimised onnxruntime stands in")
+        if self.signature.mixes_batch:
+            notes.append("the model combines a batch's sequences by design, so none is run alone")
+        if self.quantised:
+            notes.append(
+                "dynamic quantisation makes a result depend on its batch, so the backends are "
+                "held to the spread under `alone`"
+            )
+        for role in self.roles:
+            shape = role.port.shape
+            if not self.signature.built_here and shape and all(isinstance(d, int) for d in shape):
+                notes.append(f"every size of input {role.port.name}, {role.port}, is frozen in")

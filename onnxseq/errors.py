@@ -1,0 +1,14 @@
+"""What onnxseq raises on purpose."""
+
+
+class Error(Exception):
+    """The base of every error that onnxseq raises on purpose."""
+
+
+class InputError(Error, ValueError):
+    """A layer refused its input, as it does on every backend."""
+
+
+def printable(text: object) -> str:
+    """`text` on one line, with anything that a terminal would act on spelled out."""
+    return "".join(c if c.isprintable() else repr(c)[1:-1] for c in str(text))

@@ -1,0 +1,74 @@
+"""Convolution along time."""
+
+from __future__ import annotations
+
+from onnxseq.errors import Error
+from onnxseq.nn.dense import affine
+from onnxseq.nn.flow import Flow, Tree
+from onnxseq.nn.layer import Layer, generator, uniform
+from onnxseq.nn.scope import Scope
+from onnxseq.nn.sequences import Sequences
+from onnxseq.ops.graph import dims, reshape, size, vector
+from onnxseq.ops.variable_length import Unfold
+
+
+class Conv1d(Layer):
+    """PyTorch's Conv1d on `[steps, channels]`. Each sequence is padded with zeros by itself.
+
+    `weight` is `[out_channels, in_channels, kernel_size]`. `padding` is a number of steps on each
+    side, a pair `(before, after)`, `"same"` or `"valid"`.
+    """
+
+    def __init__(
+        self,
+        in_channels: int,
+        out_channels: int,
+        kernel_size: int,
+        *,
+        stride: int = 1,
+        padding: int | tuple[int, int] | str = 0,
+        dilation: int = 1,
+        bias: bool = True,
+        seed: int | None = None,
+    ) -> None:
+        super().__init__(
+            in_channels,
+            out_channels,
+            kernel_size,
+            stride=(stride, 1),
+            padding=(padding, 0),
+            dilation=(dilation, 1),
+            bias=(bias, True),
+        )
+        self._expect_integers(1, in_channels=in_channels, out_channels=out_channels)
+        self._expect_integers(1, kernel_size=kernel_size, stride=stride, dilation=dilation)
+        reach = dilation * (kernel_size - 1)
+        if isinstance(padding, str):
+            if padding not in ("same", "valid") or (padding == "same" and stride != 1):
+                raise Error(f'{self._label()}: expected padding "valid", or "same" with stride 1')
+            padding = (reach // 2, reach - reach // 2) if padding == "same" else 0
+        before, after = padding if isinstance(padding, tuple) else (padding, padding)
+        self._unfold = Unfold(kernel_size, stride, dilation, before, after)
+        rng, fan_in = generator(seed), in_channels * kernel_size
+        self._weights["weight"] = uniform(rng, fan_in, out_channels, in_channels, kernel_size)
+        if bias:
+            self._weights["bias"] = uniform(rng, fan_in, out_channels)
+
+    def _build(self, scope: Scope, x: Tree) -> Tree:
+        op, unfold = scope.op, self._unfold
+        out_channels, in_channels, kernel = self._weights["weight"].shape
+        x = scope.features(x, in_channels)
+        batch = Sequences(scope, x)
+        windows, lengths = scope.emit(unfold, batch.values, batch.lengths)
+        width = kernel * in_channels
+        windows = reshape(op, windows, vector(op, size(op, windows), width), [None, width])
+        weight = op.Reshape(op.Transpose(scope.weight("weight"), perm=[0, 2, 1]), [out_channels, width])
+        y = affine(op, windows, weight, scope.weight("bias"))
+        if unfold.needed == unfold.stride == 1:
+            return batch.like_input(y)
+        scope.needs_steps(max(unfold.needed, 0))
+        scope.step_stride *= unfold.stride
+        if x.lengths is not None:
+            return Flow(y, lengths)
+        scope.needs(dims(x.value)[-2], max(unfold.needed, 0) * scope.step_stride)
+        return batch.with_steps(y, unfold.count_windows(op, batch.steps), None)

@@ -1,0 +1,73 @@
+"""Users' own operators as layers."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from onnxseq.errors import Error
+from onnxseq.nn.flow import Flow, Refusal, Tree, flows
+from onnxseq.nn.layer import Layer
+from onnxseq.nn.scope import Scope
+from onnxseq.ops.definition import Operator
+from onnxseq.ops.graph import INT64, dims, rank, shaped, size
+
+
+def as_layer(candidate: Any) -> Layer:
+    if isinstance(candidate, Layer):
+        return candidate
+    if isinstance(candidate, Operator):
+        return _Custom(candidate)
+    hint = f": write {candidate.__name__}(...)" if isinstance(candidate, type) else ""
+    raise Error(f"expected a layer of onnxseq.nn or an operator, got {type(candidate).__name__}{hint}")
+
+
+class _Custom(Layer):
+    def __init__(self, operator: Operator) -> None:
+        super().__init__()
+        self._operator = operator
+
+    def _label(self) -> str:
+        return self._operator.label()
+
+    def _build(self, scope: Scope, x: Tree) -> Tree:
+        operator, given = self._operator, list(flows(x))
+        names = [name for name in operator.inputs if name != "lengths"]
+        fewest = len(set(operator.required_inputs) - {"lengths"})
+        if not max(fewest, 1) <= len(given) <= len(names):
+            raise Refusal(f"expected the tensors {', '.join(names)}, got {len(given)}")
+        first = next((flow for flow in given if flow.lengths is not None), given[0])
+        inputs = dict(zip(names, (flow.value for flow in given), strict=False))
+        takes_lengths = "lengths" in operator.inputs
+        if first.lengths is not None:
+            scope.runs_user_code = True
+            for other in given:
+                if other.lengths is not None:
+                    first = Flow(first.value, scope.same_lengths(first.lengths, other.lengths))
+            inputs["lengths"] = first.lengths
+        elif first.stacked:
+            scope.runs_user_code = True
+            if "lengths" in operator.required_inputs:
+                raise Refusal("expected a sequence, got a value that has been pooled already")
+        elif "lengths" in operator.required_inputs:
+            inputs["lengths"] = size(scope.op, first.value)  # A batch of one.
+        else:
+            scope.mixes_batch = True  # It may, for all we know.
+
+        results = scope.emit(operator, *(inputs.get(name) for name in operator.inputs))
+        results = list(results) if isinstance(results, tuple) else [results]
+        lengths = first.lengths
+        last = results[-1]
+        if takes_lengths and len(results) == 2 and last.dtype == INT64 and rank(last) == 1:
+            results.pop()
+            lengths = None if lengths is None else last
+
+        def wrap(value: Any) -> Flow:
+            if operator.pools and first.lengths is not None:
+                return Flow(shaped(value, dims(first.lengths) + dims(value)[1:]), stacked=scope.inside)
+            if operator.pools and "lengths" in inputs:
+                return Flow(scope.op.Squeeze(value, [0]))
+            if rank(value) == 0 and scope.inside:
+                raise Refusal("expected a result for each step or sequence, got a single number")
+            return Flow(value, lengths, first.stacked)
+
+        return wrap(results[0]) if len(results) == 1 else tuple(map(wrap, results))

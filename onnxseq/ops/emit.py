@@ -1,0 +1,174 @@
+"""Puts operators into graphs, each call with the function that is its portable body."""
+
+from __future__ import annotations
+
+import hashlib
+from collections.abc import Sequence
+from importlib.metadata import version
+from typing import Any
+
+import numpy as np
+import onnx
+import onnx_ir as ir
+from onnx_ir.passes import common as passes
+from onnx_ir.traversal import RecursiveGraphIterator
+
+from onnxseq.errors import Error
+from onnxseq.ops.definition import Operator
+from onnxseq.ops.graph import IR_VERSION, OPSET, Op, dims, dtype_of
+
+_SINCE = "onnxseq.since"
+
+
+def new_builder(graph: ir.Graph | None = None) -> Op:
+    import onnxscript  # Slow to import, and serving does not need it.
+
+    if graph is None:
+        graph = ir.Graph([], [], nodes=[], name="onnxseq", opset_imports={"": OPSET})
+    return onnxscript.GraphBuilder(graph).op
+
+
+def emit(op: Op, operator: Operator, *inputs: ir.Value | None) -> Any:
+    """Adds a node for `operator`, and returns its output, or a tuple if it has several."""
+    given = list(inputs)
+    while given and given[-1] is None:
+        given.pop()
+    operator.check_types([None if x is None else dtype_of(x).numpy().name for x in given])
+    body = _build_body(operator, given)
+    outputs = op.call(body, *given, **_attributes(operator))
+    outputs = tuple(outputs) if isinstance(outputs, Sequence) else (outputs,)
+    for output, formal in zip(outputs, body.outputs, strict=True):
+        output.type, output.shape = formal.type, formal.shape
+    _forget_shapes(body)
+    return outputs if len(outputs) > 1 else outputs[0]
+
+
+def finish(op: Op, metadata: dict[str, str] | None = None) -> onnx.ModelProto:
+    """The model of a builder whose graph has its outputs."""
+    model = ir.Model(
+        op.builder.graph,
+        ir_version=IR_VERSION,
+        producer_name="onnxseq",
+        producer_version=version("onnxseq"),
+        metadata_props=metadata,
+    )
+    attach_bodies(model, op)
+    tidy(model)
+    return ir.to_proto(model)
+
+
+def attach_bodies(model: ir.Model, op: Op) -> None:
+    for identifier, function in op.functions.items():
+        model.functions[identifier] = function
+        since = max(function.meta[_SINCE], model.opset_imports.get(function.domain, 1))
+        model.opset_imports[function.domain] = since
+
+
+def tidy(model: ir.Model) -> None:
+    """Drops what is unused, and makes every name unique."""
+    for node in RecursiveGraphIterator(model.graph):
+        _forget_builder_notes(node)
+    ir.passes.Sequential(
+        passes.RemoveUnusedNodesPass(),
+        passes.RemoveUnusedFunctionsPass(),
+        passes.RemoveUnusedOpsetsPass(),
+        passes.OutputFixPass(),
+        passes.NameFixPass(),
+    )(model)
+
+
+def inline_bodies(model: onnx.ModelProto) -> onnx.ModelProto:
+    """The same model without functions, for runtimes that load none."""
+    inlined = ir.from_proto(model)
+    passes.InlinePass()(inlined)
+    tidy(inlined)
+    return ir.to_proto(inlined)
+
+
+def _attributes(operator: Operator) -> dict[str, Any]:
+    attributes = operator.attributes()
+    for name, value in attributes.items():
+        items = value if isinstance(value, tuple | list) and value else [value]
+        if not all(isinstance(item, int | float | str | np.number) for item in items):
+            raise Error(
+                f"{operator.label()}: expected attribute {name} to be a number, a string "
+                f"or a tuple of them, got {value!r}"
+            )
+    return {name: int(v) if isinstance(v, bool) else v for name, v in attributes.items()}
+
+
+def _build_body(operator: Operator, inputs: Sequence[ir.Value | None]) -> ir.Function:
+    import onnxscript
+
+    formals = [
+        None if x is None else ir.Value(name=name, type=x.type, shape=ir.Shape(dims(x)))
+        for name, x in zip(operator.inputs, inputs, strict=False)
+    ]
+
+    def trace(op: Op, *values: ir.Value | None) -> list[ir.Value]:
+        results = operator.lower(op, *values)
+        results = results if isinstance(results, tuple) else (results,)
+        if not all(isinstance(result, ir.Value) for result in results):
+            raise Error(f"{operator.label()}: `lower` must return graph values, got {results!r}")
+        return list(results)
+
+    body = onnxscript.build_function(
+        trace,
+        formals,
+        domain=operator.domain,
+        name=type(operator).__name__,
+        attributes=[ir.Attr(name, ir.AttributeType.UNDEFINED, None) for name in operator.attributes()],
+        opset_imports={"": OPSET},
+    )
+    for node in RecursiveGraphIterator(body):
+        if node.domain or not onnx.defs.has(node.op_type, OPSET):
+            raise Error(
+                f"{operator.label()}: `lower` may use standard operators of opset {OPSET} only, "
+                f"and {node.op_type} is not one"
+            )
+        _forget_builder_notes(node)
+    holder = ir.Model(ir.Graph([], [], nodes=[]), ir_version=IR_VERSION, functions=[body])
+    for tidy_pass in (passes.RemoveUnusedNodesPass, passes.OutputFixPass, passes.NameFixPass):
+        tidy_pass()(holder)
+    if any(output.type is None or output.shape is None for output in body.outputs):
+        _probe_outputs(operator, formals, body.outputs)
+
+    # A body is specialised to its attributes and input types, so equal text means equal meaning.
+    text = ir.serde.serialize_function(body, create_value_info=False).SerializeToString()
+    body.overload = hashlib.sha256(text).hexdigest()[:12]
+    body.meta[_SINCE] = operator.since
+    return body
+
+
+def _probe_outputs(
+    operator: Operator, inputs: Sequence[ir.Value | None], outputs: Sequence[ir.Value]
+) -> None:
+    """Takes the types and ranks that inference lost from a small run of the reference."""
+    arrays = [
+        None
+        if x is None
+        else np.ones([d if isinstance(d, int) else 8 for d in dims(x)], dtype_of(x).numpy())
+        for x in inputs
+    ]
+    try:
+        results = operator.evaluate(*arrays)
+    except Exception as error:
+        raise Error(
+            f"{operator.label()}: the shape of the result cannot be inferred, "
+            f"so set its `.shape` in `lower` ({error})"
+        ) from error
+    for output, result in zip(outputs, results, strict=True):
+        output.dtype = output.dtype or ir.DataType.from_numpy(result.dtype)
+        if output.shape is None:
+            output.shape = ir.Shape([None] * result.ndim)
+
+
+def _forget_shapes(body: ir.Function) -> None:
+    """Calls with different sizes share a body."""
+    for value in (*body.inputs, *(v for node in body for v in node.outputs)):
+        value.type = value.shape = None
+
+
+def _forget_builder_notes(node: ir.Node) -> None:
+    for key in [k for k in node.metadata_props if k.startswith(("namespace", "pkg.onnxscript"))]:
+        del node.metadata_props[key]

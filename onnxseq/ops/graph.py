@@ -1,0 +1,98 @@
+"""Small helpers for building graphs out of standard operators."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+
+OPSET = 21
+IR_VERSION = 10
+TO_THE_END = np.iinfo(np.int64).max
+
+FLOAT, INT64, BOOL = ir.DataType.FLOAT, ir.DataType.INT64, ir.DataType.BOOL
+
+# onnxscript's OpBuilder, whose methods are made up as they are called.
+Op = Any
+Dim = int | ir.SymbolicDim
+
+
+def dims(value: ir.Value) -> list[Dim]:
+    assert value.shape is not None, f"the rank of {value.name} is unknown"
+    return list(value.shape)
+
+
+def rank(value: ir.Value) -> int:
+    return len(dims(value))
+
+
+def dtype_of(value: ir.Value) -> ir.DataType:
+    assert value.dtype is not None, f"the type of {value.name} is unknown"
+    return value.dtype
+
+
+def shaped(value: ir.Value, shape: Iterable[Dim | None]) -> ir.Value:
+    """Records a shape that inference cannot see. None is a size only known at run time."""
+    value.shape = ir.Shape(shape)
+    return value
+
+
+def constant(op: Op, data: Any, dtype: ir.DataType | None = None) -> ir.Value:
+    return op.Constant(value=ir.tensor(np.asarray(data, dtype.numpy() if dtype else None)))
+
+
+def cast(op: Op, x: ir.Value, dtype: ir.DataType) -> ir.Value:
+    return x if x.dtype == dtype else op.Cast(x, to=dtype)
+
+
+def size(op: Op, x: ir.Value, axis: int = 0) -> ir.Value:
+    """The size of one axis, as `int64[1]`."""
+    return op.Shape(x, start=axis, end=axis + 1) if axis != -1 else op.Shape(x, start=-1)
+
+
+def vector(op: Op, *parts: ir.Value | int) -> ir.Value:
+    """Joins numbers and `int64` vectors, usually into a shape."""
+    if all(isinstance(part, int) for part in parts):
+        return constant(op, parts, INT64)
+    return op.Concat(
+        *(constant(op, [p], INT64) if isinstance(p, int) else p for p in parts), axis=0
+    )
+
+
+def reshape(op: Op, x: ir.Value, shape: ir.Value, known: Sequence[Dim | None]) -> ir.Value:
+    return shaped(op.Reshape(x, shape, allowzero=1), known)
+
+
+def full(op: Op, shape: ir.Value, fill: Any, dtype: ir.DataType) -> ir.Value:
+    return op.ConstantOfShape(shape, value=ir.tensor(np.array([fill], dtype.numpy())))
+
+
+def count_to(op: Op, stop: ir.Value) -> ir.Value:
+    """0, 1, ... up to `stop`, which is `int64[1]`."""
+    return shaped(op.Range(0, op.Squeeze(stop), 1), [None])
+
+
+def largest(op: Op, counts: ir.Value, floor: int = 0) -> ir.Value:
+    """The largest of `floor` and a vector that may be empty, as `int64[1]`."""
+    return op.ReduceMax(vector(op, counts, floor), keepdims=1)
+
+
+def along_rows(op: Op, column: ir.Value, like: ir.Value) -> ir.Value:
+    """Appends axes of 1 to `column`, so that it broadcasts over the leading axes of `like`."""
+    axes = list(range(rank(column), rank(like)))
+    return op.Unsqueeze(column, axes) if axes else column
+
+
+def merge_leading(op: Op, x: ir.Value) -> ir.Value:
+    """`[a, b, ...]` as `[a * b, ...]`, which -1 cannot express for an empty tensor."""
+    shape = vector(op, op.Mul(size(op, x, 0), size(op, x, 1)), op.Shape(x, start=2))
+    return reshape(op, x, shape, [None, *dims(x)[2:]])
+
+
+def take_or_zero(op: Op, x: ir.Value, indices: ir.Value) -> ir.Value:
+    """Rows of `x`, where index -1 gives a row of zeros."""
+    zeros = full(op, vector(op, 1, op.Shape(x, start=1)), 0, dtype_of(x))
+    taken = op.Gather(op.Concat(x, zeros, axis=0), indices)
+    return shaped(taken, [*dims(indices), *dims(x)[1:]])

@@ -1,0 +1,20 @@
+"""The domain `onnxseq.padding_reshape`."""
+
+from __future__ import annotations
+
+import numpy as np
+import onnx_ir as ir
+
+from onnxseq.ops.definition import Operator, operator
+from onnxseq.ops.graph import Op
+
+
+@operator("onnxseq.padding_reshape")
+class PaddingReshape(Operator):
+    """Prepends an axis of 1, without a copy. Despite its name in Torch7, it pads nothing."""
+
+    def reference(self, x: np.ndarray) -> np.ndarray:
+        return x[np.newaxis]
+
+    def lower(self, op: Op, x: ir.Value) -> ir.Value:
+        return op.Unsqueeze(x, [0])

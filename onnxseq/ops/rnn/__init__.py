@@ -1,0 +1,5 @@
+"""The domain `onnxseq.rnn`: recurrences over a ragged batch."""
+
+from onnxseq.ops.rnn.operators import GRU, LSTM, RNN
+
+__all__ = ["GRU", "LSTM", "RNN"]

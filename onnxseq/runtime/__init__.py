@@ -1,0 +1,1 @@
+"""Runs models: `Session`, and the four backends behind it."""

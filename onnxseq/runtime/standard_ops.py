@@ -1,0 +1,78 @@
+"""Standard operators for which onnx's reference is missing something that real models use."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+from onnx.reference.op_run import OpRun
+
+from onnxseq.errors import InputError
+from onnxseq.ops.checks import failed_check
+from onnxseq.runtime.standard_rnn import GRU, LSTM, RNN
+
+Array = np.ndarray
+
+
+class Gather(OpRun):
+    """Also reports the checks that are built on it."""
+
+    def _run(self, x: Array, indices: Array, axis: int = 0) -> tuple[Array]:
+        try:
+            return (np.take(x, indices, axis=axis),)
+        except IndexError:
+            if check := failed_check(self.onnx_node.name):
+                raise InputError(check) from None
+            raise
+
+
+class Loop(OpRun):
+    """onnx's does not run without a condition, and flattens its scan outputs."""
+
+    def need_context(self) -> bool:
+        return True
+
+    def _run(self, limit: Any = None, go: Any = None, *state: Any, **given: Any) -> tuple[Any, ...]:
+        body, turns = given["body"], 0
+        scans: list[list[Array]] = [[] for _ in body.output_names[1 + len(state) :]]
+        conditional, go = go is not None, np.array(True) if go is None else go
+        while (limit is None or turns < limit) and (go or not conditional):
+            own = zip(body.input_names, (np.array(turns, np.int64), go, *state), strict=True)
+            go, *results = body.run(None, {**given["context"], **dict(own)})
+            for scan, item in zip(scans, results[len(state) :], strict=True):
+                scan.append(item)
+            state, turns = tuple(results[: len(state)]), turns + 1
+        return (*state, *(np.array(scan) for scan in scans))
+
+
+class Softmax(OpRun):
+    """Before opset 13, all axes from `axis` on count as one."""
+
+    def _run(self, x: Array, **_: Any) -> tuple[Array]:
+        axis = next((a.i for a in self.onnx_node.attribute if a.name == "axis"), 1)
+        axes = tuple(range(axis % x.ndim, x.ndim))
+        shifted = x - x.max(axes, keepdims=True, initial=-np.inf)
+        logs = shifted - np.log(np.exp(shifted).sum(axes, keepdims=True))
+        return (logs if self.op_type == "LogSoftmax" else np.exp(logs),)
+
+
+class LogSoftmax(OpRun):
+    """onnx's takes the logarithm of a softmax, which has by then underflowed."""
+
+    def _run(self, x: Array, axis: int = -1) -> tuple[Array]:
+        shifted = x - x.max(axis, keepdims=True, initial=-np.inf)
+        return (shifted - np.log(np.exp(shifted).sum(axis, keepdims=True)),)
+
+
+class BatchNormalization(OpRun):
+    """Before opset 14, onnx's mistakes a `momentum` attribute for training mode."""
+
+    def _run(self, x: Array, *statistics: Array, epsilon: float = 1e-5, **_: Any) -> tuple[Array]:
+        scale, bias, mean, variance = (s.reshape(-1, *[1] * (x.ndim - 2)) for s in statistics)
+        return (((x - mean) / np.sqrt(variance + epsilon) * scale + bias).astype(x.dtype),)
+
+
+def corrections(opset: int) -> list[type[OpRun]]:
+    chosen: list[type[OpRun]] = [Gather, Loop, LSTM, GRU, RNN]
+    chosen += [Softmax, type("LogSoftmax", (Softmax,), {})] if opset < 13 else [LogSoftmax]
+    return [*chosen, BatchNormalization] if opset < 14 else chosen
