@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from typing import Any
 
 import onnx
@@ -10,22 +11,30 @@ from onnxseq.checking.validate import CheckFailed, verify
 from onnxseq.nn.build import build
 from onnxseq.nn.custom import as_layer
 from onnxseq.ops.emit import inline_bodies
-from onnxseq.runtime.files import PathLike, atomic_write, serialize
+from onnxseq.runtime.files import PathLike, atomic_write, read_model, serialize
 
 
 def export(
-    source: Any, args: tuple[Any, ...], path: PathLike | None = None, *, inline: bool = False
+    source: Any,
+    args: tuple[Any, ...] | None = None,
+    path: PathLike | None = None,
+    *,
+    inline: bool = False,
 ) -> onnx.ModelProto:
-    """Builds the ONNX model of a layer.
+    """Builds the ONNX model of a layer. An ONNX model as the source is taken as it is.
 
     `args` are example inputs, which fix ranks and types only. Given a `path`, the model is
     validated, also on other shapes, and written only if it passes. `inline` writes standard
     operators only, for runtimes that load no functions, and so gives up the native kernels.
     """
-    built = build(as_layer(source), args)
-    model = inline_bodies(built.model) if inline else built.model
-    if path is not None or built.runs_user_code:
-        verify(model, args, truth=built.model)
+    if isinstance(source, onnx.ModelProto | str | os.PathLike):
+        truth, must_run = read_model(source), False
+    else:
+        built = build(as_layer(source), args)
+        truth, must_run = built.model, built.runs_user_code
+    model = inline_bodies(truth) if inline else truth
+    if path is not None or must_run:
+        verify(model, args, truth)
     if path is not None:
         write_model(model, path)
     return model
@@ -36,6 +45,8 @@ def write_model(model: onnx.ModelProto, path: PathLike) -> None:
     try:
         onnx.checker.check_model(content, full_check=True)
     except (onnx.checker.ValidationError, onnx.shape_inference.InferenceError) as error:
-        raise CheckFailed(f"{path} was not written, because onnx's checker fails: {error}") from None
+        raise CheckFailed(
+            f"{path} was not written, because onnx's checker fails: {error}"
+        ) from None
     with atomic_write(path) as file:
         file.write(content)

@@ -51,7 +51,9 @@ def compare_alone(
             return Difference(np.inf, f"sequence {index} fails when it is alone: {error}")
         for port in leaves(signature.outputs):
             for share, single in _shares(port, together, alone, index, count):
-                differences.append(compare(f"{port.name} of sequence {index}", share, single, tolerance))
+                differences.append(
+                    compare(f"{port.name} of sequence {index}", share, single, tolerance)
+                )
     return worst(differences) if differences else None
 
 
@@ -108,7 +110,11 @@ def _shares(
         return
     if not isinstance(whole, np.ndarray) or whole.ndim != np.ndim(single):
         return
-    axes = [i for i, pair in enumerate(zip(whole.shape, single.shape, strict=True)) if pair == (count, 1)]
+    axes = [
+        i
+        for i, pair in enumerate(zip(whole.shape, single.shape, strict=True))
+        if pair == (count, 1)
+    ]
     if len(axes) == 1:
         window = [slice(size) for size in single.shape]
         window[axes[0]] = slice(index, index + 1)

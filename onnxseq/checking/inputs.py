@@ -89,7 +89,9 @@ def _fitted(lengths: list[int], roles: Sequence[Role]) -> np.ndarray:
     return np.minimum(np.array(lengths, np.int64), steps if isinstance(steps, int) else LONG)
 
 
-def _fill(role: Role, shape: list[int], lengths: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+def _fill(
+    role: Role, shape: list[int], lengths: np.ndarray, rng: np.random.Generator
+) -> np.ndarray:
     assert role.port.dtype is not None
     kind = role.port.dtype.kind
     if role.kind == "lengths":
@@ -109,4 +111,13 @@ def _fill(role: Role, shape: list[int], lengths: np.ndarray, rng: np.random.Gene
 
 def _check_size(what: str, shape: list[int]) -> None:
     if math.prod(shape) > MAX_ELEMENTS:
-        raise Error(f"{what} would be generated in shape {shape}, which is too large: give sample inputs")
+        raise Error(
+            f"{what} would be generated in shape {shape}, which is too large: give sample inputs"
+        )
+
+
+def sentence_lengths(signature: Signature, count: int, seed: int) -> list[int]:
+    """Lengths spread like those of English sentences: 12 on average, with a long tail."""
+    _check_size("the batch", [count, LONG])
+    lengths = np.random.default_rng(seed).gamma(1.3, 9, count).astype(int) + 1
+    return np.maximum(lengths, signature.ample_sizes.get("steps", 0)).tolist()

@@ -23,7 +23,9 @@ def first_node_to_differ(
         if name not in outputs:
             graph.output.append(declared.get(name, onnx.ValueInfoProto(name=name)))
     try:
-        expected, got = (Session(exposed, b).run(list(producers), feeds) for b in ("reference", backend))
+        expected, got = (
+            Session(exposed, b).run(list(producers), feeds) for b in ("reference", backend)
+        )
     except Error:
         return None
     for (name, node), a, b in zip(producers.items(), got, expected, strict=True):

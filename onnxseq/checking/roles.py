@@ -42,7 +42,12 @@ def roles_of(model: onnx.ModelProto, signature: Signature) -> list[Role]:
     if signature.built_here or any(port.ragged for port in ports):
         batches = {signature.tensors[p.lengths].shape for p in ports if p.ragged}
         return [
-            Role(p, 0 if p.ragged or (p.shape or ())[:1] in batches else None, "data", flow.id_limit(p))
+            Role(
+                p,
+                0 if p.ragged or (p.shape or ())[:1] in batches else None,
+                "data",
+                flow.id_limit(p),
+            )
             for p in ports
         ]
     kinds = {port.name: flow.kind(port) for port in ports}
@@ -81,7 +86,9 @@ class _Flow:
             if node.op_type == "Constant" and node.attribute and node.output:
                 self._tables[node.output[0]] = list(node.attribute[0].t.dims)
 
-    def _reached(self, port: Port, skip: tuple[str, ...] = ()) -> Iterator[tuple[onnx.NodeProto, int]]:
+    def _reached(
+        self, port: Port, skip: tuple[str, ...] = ()
+    ) -> Iterator[tuple[onnx.NodeProto, int]]:
         pending, seen = [port.name], {port.name}
         while pending:
             for node, position in self._uses[pending.pop()]:

@@ -44,10 +44,11 @@ def validate(
     return validator.run(validator.generated() if args is None else [validator.given(args)])
 
 
-def verify(model: onnx.ModelProto, args: tuple[Any, ...], truth: onnx.ModelProto) -> None:
+def verify(model: onnx.ModelProto, args: tuple[Any, ...] | None, truth: onnx.ModelProto) -> None:
     """Raises unless `model` does what `truth` does on the reference, on `args` and other shapes."""
     validator = Validator(model, truth=truth)
-    report = validator.run([validator.given(args), *validator.generated()])
+    given = [] if args is None else [validator.given(args)]
+    report = validator.run([*given, *validator.generated()])
     if not report.ok:
         raise CheckFailed(f"the model failed its check:\n{report}")
 
@@ -109,17 +110,29 @@ class Validator:
             hint = ". A batch size or length may have been frozen in at export"
             return [Check(case.name, "reference", problem=f"{error}{hint}")]
         checks = [Check(case.name, "reference", problem=self._frozen_output(case.feeds, expected))]
-        # The fastest backend stands for all here, since each is held to the reference below.
-        runner = self._runner([self.reference, *self.sessions.values()][-1])
-        alone = compare_alone(runner, self.signature, self.roles, case.feeds, expected, self.tolerance)
-        if alone is not None and self.quantised and np.isfinite(alone.largest):
-            self.spread = max(self.spread, alone.largest)
-            checks.append(Check(case.name, "alone", alone.largest))
-        elif alone is not None:
-            problem = alone.problem and f"the result depends on the batch: {alone.problem}"
-            checks.append(Check(case.name, "alone", alone.largest, problem))
+        alone = self._alone(case)
         tolerance = max(self.tolerance, self.spread)
-        return checks + [self._against(case, name, expected, tolerance) for name in self.sessions]
+        return [
+            *checks,
+            *(self._against(case, b, expected, tolerance) for b in self.sessions),
+            *alone,
+        ]
+
+    def _alone(self, case: Case) -> list[Check]:
+        """The fastest backend stands for all here, since each is held to the reference."""
+        run = self._runner([self.reference, *self.sessions.values()][-1])
+        try:
+            together = run(case.feeds)
+        except Error:
+            return []  # Its own check reports that.
+        found = compare_alone(run, self.signature, self.roles, case.feeds, together, self.tolerance)
+        if found is None:
+            return []
+        if self.quantised and np.isfinite(found.largest):
+            self.spread = max(self.spread, found.largest)
+            return [Check(case.name, "alone", found.largest)]
+        problem = found.problem and f"the result depends on the batch: {found.problem}"
+        return [Check(case.name, "alone", found.largest, problem)]
 
     def _against(self, case: Case, backend: str, expected: Results, tolerance: float) -> Check:
         try:
@@ -142,7 +155,9 @@ class Validator:
             except Error as error:
                 yield Check(case.name, backend, problem=f"{error}, in place of: {refusal}")
             else:
-                yield Check(case.name, backend, problem=f"it ran, though the reference says: {refusal}")
+                yield Check(
+                    case.name, backend, problem=f"it ran, though the reference says: {refusal}"
+                )
 
     def _runner(self, session: Session) -> Callable[[Feeds], Results]:
         return lambda feeds: dict(zip(self.outputs, session.run(self.outputs, feeds), strict=True))

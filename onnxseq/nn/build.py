@@ -33,7 +33,7 @@ def build_model(layer: Layer, args: tuple[Any, ...]) -> onnx.ModelProto:
     return build(layer, args).model
 
 
-def build(layer: Layer, args: tuple[Any, ...]) -> Built:
+def build(layer: Layer, args: tuple[Any, ...] | None) -> Built:
     errors: list[Error] = []
     for examples in readings(args):
         if isinstance(examples, Error):
@@ -109,7 +109,9 @@ class _Builder:
         for value, suffix in ((y.value, ""), (y.lengths, LENGTHS_SUFFIX)):
             if value is not None:
                 taken = value.producer() is None or value.is_graph_output() or value in self.checked
-                self.op.builder.add_output(self.op.Identity(value) if taken else value, name + suffix)
+                self.op.builder.add_output(
+                    self.op.Identity(value) if taken else value, name + suffix
+                )
         return Port(name, None, None, ragged=y.lengths is not None)
 
     def _drop_repeated_checks(self) -> None:

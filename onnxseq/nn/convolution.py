@@ -62,7 +62,9 @@ class Conv1d(Layer):
         windows, lengths = scope.emit(unfold, batch.values, batch.lengths)
         width = kernel * in_channels
         windows = reshape(op, windows, vector(op, size(op, windows), width), [None, width])
-        weight = op.Reshape(op.Transpose(scope.weight("weight"), perm=[0, 2, 1]), [out_channels, width])
+        weight = op.Reshape(
+            op.Transpose(scope.weight("weight"), perm=[0, 2, 1]), [out_channels, width]
+        )
         y = affine(op, windows, weight, scope.weight("bias"))
         if unfold.needed == unfold.stride == 1:
             return batch.like_input(y)

@@ -15,7 +15,7 @@ from onnxseq.runtime.signature import MAX_TABLE_DEPTH
 Example = np.ndarray | Ragged | tuple["Example", ...]
 
 
-def readings(args: tuple[Any, ...]) -> Iterator[tuple[Example, ...] | Error]:
+def readings(args: tuple[Any, ...] | None) -> Iterator[tuple[Example, ...] | Error]:
     """What `args` may mean, the likeliest first.
 
     A list of sequences is a ragged batch. Where the layers cannot take one, a list of arrays is a

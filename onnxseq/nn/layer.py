@@ -40,7 +40,9 @@ class Layer:
 
     def __init__(self, *shown: object, **options: tuple[object, object]) -> None:
         """`options` maps a name to its value and its default, which is not printed."""
-        changed = [f"{name}={value!r}" for name, (value, usual) in options.items() if value != usual]
+        changed = [
+            f"{name}={value!r}" for name, (value, usual) in options.items() if value != usual
+        ]
         self._arguments = ", ".join([*map(repr, shown), *changed])
         self._weights: dict[str, np.ndarray] = {}
         self._children: dict[str, Layer] = {}

@@ -75,7 +75,9 @@ class Join(Layer):
         shape: list[Dim] = dims(first.value)
         shape[axis] = sum((dims(other.value)[axis] for other in others), shape[axis])
         joined = shaped(scope.op.Concat(*values, axis=axis), shape)
-        return _interleave(scope, joined, entries) if in_time else Flow(joined, lengths, first.stacked)
+        return (
+            _interleave(scope, joined, entries) if in_time else Flow(joined, lengths, first.stacked)
+        )
 
 
 def _interleave(scope: Scope, joined: ir.Value, entries: list[Flow]) -> Flow:
@@ -86,7 +88,9 @@ def _interleave(scope: Scope, joined: ir.Value, entries: list[Flow]) -> Flow:
         scope.link_sizes(dims(first)[0], dims(other)[0])
         first = checks.one_per_sequence(op, first, other, scope.label, "each entry")
     parts = op.Concat(*(op.Unsqueeze(lengths, [0]) for lengths in (first, *others)), axis=0)
-    starts = op.Reshape(segments.starts_of(op, op.Reshape(parts, [-1])), op.Shape(parts), allowzero=1)
+    starts = op.Reshape(
+        segments.starts_of(op, op.Reshape(parts, [-1])), op.Shape(parts), allowzero=1
+    )
     by_sequence = (op.Reshape(op.Transpose(matrix), [-1]) for matrix in (starts, parts))
     y = shaped(op.Gather(joined, segments.runs(op, *by_sequence)), [None, *dims(joined)[1:]])
     return Flow(y, shaped(op.ReduceSum(parts, [0], keepdims=0), dims(first)))
@@ -102,7 +106,9 @@ def _alike(scope: Scope, x: Tree) -> list[Flow]:
             "Replicate(None) gives a value per sequence to each of its steps"
         )
     if {entry.dtype for entry in entries} == {FLOAT, ir.DataType.DOUBLE}:
-        entries = [e if e.dtype == FLOAT else e.holding(cast(scope.op, e.value, FLOAT)) for e in entries]
+        entries = [
+            e if e.dtype == FLOAT else e.holding(cast(scope.op, e.value, FLOAT)) for e in entries
+        ]
     if len({(entry.dtype, entry.rank) for entry in entries}) > 1:
         got = ", ".join(f"{entry.dtype.numpy()} of rank {entry.rank}" for entry in entries)
         raise Refusal(f"expected entries of one type and rank, got {got}")

@@ -25,7 +25,7 @@ class _Recurrent(Layer):
 
     def __init__(
         self,
-        definition: type[Recurrent],
+        definition: Any,
         input_size: int,
         hidden_size: int,
         num_layers: int,
@@ -49,19 +49,26 @@ class _Recurrent(Layer):
             return_state=(return_state, False),
             **shown,
         )
-        self._expect_integers(1, input_size=input_size, hidden_size=hidden_size, num_layers=num_layers)
+        self._expect_integers(
+            1, input_size=input_size, hidden_size=hidden_size, num_layers=num_layers
+        )
         self._expect_integers(0, proj_size=proj_size)
         if bidirectional and reverse:
             raise Error(f"{self._label()}: expected bidirectional or reverse, not both")
-        attributes["direction"] = "bidirectional" if bidirectional else "reverse" if reverse else "forward"
-        self._operator = definition(**attributes, **{"final_state": bool(return_state)})
+        attributes["direction"] = (
+            "bidirectional" if bidirectional else "reverse" if reverse else "forward"
+        )
+        self._operator: Recurrent = definition(**attributes, final_state=bool(return_state))
         self._input_size, self._layers = input_size, num_layers
         output = proj_size or hidden_size
         self._state_sizes = [output, hidden_size] if definition is rnn.LSTM else [output]
 
         rng, count, rows = generator(seed), 1 + bool(bidirectional), definition.gates * hidden_size
         for k in range(num_layers):
-            shapes = {"W": (rows, count * output if k else input_size), "R": (rows, output)}
+            shapes: dict[str, tuple[int, ...]] = {
+                "W": (rows, count * output if k else input_size),
+                "R": (rows, output),
+            }
             shapes |= {"B": (2 * rows,)} if bias else {}
             shapes |= {"P": (output, hidden_size)} if proj_size else {}
             for name, shape in shapes.items():
@@ -71,10 +78,13 @@ class _Recurrent(Layer):
         op, count = scope.op, len(self._operator.reversals)
         x, *given = flows(x)
         if len(given) not in (0, len(self._state_sizes)):
-            state = "(h, c)" if len(self._state_sizes) == 2 else "h"
-            raise Refusal(f"expected x or a table (x, {state}), got {1 + len(given)} tensors")
+            form = "(h, c)" if len(self._state_sizes) == 2 else "h"
+            raise Refusal(f"expected x or a table (x, {form}), got {1 + len(given)} tensors")
         batch = Sequences(scope, scope.features(x, self._input_size))
-        initial = [self._initial(scope, batch, *pair) for pair in zip(given, self._state_sizes, strict=False)]
+        initial = [
+            self._initial(scope, batch, *pair)
+            for pair in zip(given, self._state_sizes, strict=False)
+        ]
 
         y, finals = batch.values, []
         for k in range(self._layers):
@@ -89,11 +99,11 @@ class _Recurrent(Layer):
                 finals.append(final)
         if not finals:
             return batch.like_input(y)
-        state = tuple(
+        ends = tuple(
             batch.per_sequence(op.Transpose(op.Concat(*layers, axis=0), perm=[1, 0, 2]))
             for layers in zip(*finals, strict=True)
         )
-        return batch.like_input(y), state if len(state) == 2 else state[0]
+        return batch.like_input(y), ends if len(ends) == 2 else ends[0]
 
     def _initial(self, scope: Scope, batch: Sequences, state: Flow, width: int) -> ir.Value:
         """A given state as the operators take it, `[layers * directions, batch, width]`."""

@@ -41,7 +41,9 @@ class VariableLength(Layer):
             raise Refusal("cannot be nested in another VariableLength")
         lengths = next((flow.lengths for flow in flows(x) if flow.lengths is not None), None)
         if lengths is None:
-            raise Refusal("expected a ragged batch: a list of arrays, each [steps, ...], or a Ragged")
+            raise Refusal(
+                "expected a ragged batch: a list of arrays, each [steps, ...], or a Ragged"
+            )
         op, first_lengths = scope.op, lengths
 
         def enter(flow: Flow) -> Flow:
@@ -52,7 +54,9 @@ class VariableLength(Layer):
                 raise Refusal("expected one row per sequence, got a single number")
             scope.link_sizes(dims(rows)[0], dims(first_lengths)[0])
             wrong = op.Not(op.Equal(size(op, rows), size(op, first_lengths)))
-            rows = checks.guard_tensor(op, rows, wrong, scope.label, "one row per sequence in each entry")
+            rows = checks.guard_tensor(
+                op, rows, wrong, scope.label, "one row per sequence in each entry"
+            )
             return Flow(rows, stacked=True) if flow.lengths is None else Flow(flow.value, rows)
 
         def leave(flow: Flow) -> Flow:

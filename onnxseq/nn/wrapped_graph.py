@@ -43,8 +43,8 @@ class WrappedGraph(Layer):
             port.dtype is None or port.shape is None or rank(port) < 2 for port in ports
         ):
             raise Error(
-                "VariableLength: expected a graph from packed rows, [longest, rows, ...], and their "
-                "mask, [longest, rows], to packed rows, with the types and ranks of all declared"
+                "VariableLength: expected a graph from packed rows, [longest, rows, ...], and "
+                "their mask, [longest, rows], to packed rows, with declared types and ranks"
             )
         for name, value in self._graph.initializers.items():
             if value.dtype == FLOAT and value.const_value is not None:
@@ -59,8 +59,10 @@ class WrappedGraph(Layer):
 
     def _build(self, scope: Scope, x: Tree) -> Tree:
         x, op = self._as_declared(scope, one_tensor(x)), scope.op
+        if x.lengths is None:
+            raise Refusal("expected a ragged batch")
         scope.runs_user_code = True
-        finite = finite_steps(op, x.value) if x.dtype in _FLOATS else None
+        finite = finite_steps(op, x.value, x.lengths) if x.dtype in _FLOATS else None
         steps = x.value if finite is None else scope.emit(ZeroMask(), x.value, op.Not(finite))
         plan = (x.lengths, *scope.emit(self._plan, x.lengths))
         packed, mask = scope.emit(FromSamples(), steps, *plan)
@@ -74,12 +76,18 @@ class WrappedGraph(Layer):
         results = []
         for formal, y in zip(self._graph.outputs, self._inline(scope, packed, mask), strict=True):
             wrong = checks.differs(op, op.Shape(y, end=2), op.Shape(mask))
-            y.dtype = formal.dtype
-            y = shaped(y, [None, None, *(d if isinstance(d, int) else None for d in dims(formal)[2:])])
-            y = checks.guard_tensor(op, y, wrong, scope.label, "a result of shape [longest, rows, ...]")
+            y.dtype = dtype_of(formal)
+            y = shaped(
+                y, [None, None, *(d if isinstance(d, int) else None for d in dims(formal)[2:])]
+            )
+            y = checks.guard_tensor(
+                op, y, wrong, scope.label, "a result of shape [longest, rows, ...]"
+            )
             y = scope.emit(ToSamples(), shaped(op.Slice(y, [0, 0], grid, [0, 1]), dims(y)), *plan)
             y = shaped(y, [x.shape[0], *dims(y)[1:]])
-            results.append(x.holding(y if finite is None or y.dtype not in _FLOATS else poison(op, y, finite)))
+            results.append(
+                x.holding(y if finite is None or y.dtype not in _FLOATS else poison(op, y, finite))
+            )
         return results[0] if len(results) == 1 else tuple(results)
 
     def _as_declared(self, scope: Scope, x: Flow) -> Flow:
@@ -98,14 +106,18 @@ class WrappedGraph(Layer):
         arguments = [packed, *(_mask_like(op, mask, formal) for formal in graph.inputs[1:])]
         for name, value in list(graph.initializers.items()):
             is_weight = name in self._weights
-            arguments.append(scope.weight(name) if is_weight else op.Constant(value=value.const_value))
+            arguments.append(
+                scope.weight(name) if is_weight else op.Constant(value=value.const_value)
+            )
             del graph.initializers[name]
             graph.inputs.append(value)
         for value in graph.outputs:
             value.shape = None
         for domain, version in self._opsets.items():
             op.builder.graph.opset_imports.setdefault(domain, version)
-        outputs = op.call_inline(ir.Function("user", "wrapped", graph=graph, attributes=[]), *arguments)
+        outputs = op.call_inline(
+            ir.Function("user", "wrapped", graph=graph, attributes=[]), *arguments
+        )
         return [op.Identity(y) for y in ([outputs] if isinstance(outputs, ir.Value) else outputs)]
 
 

@@ -117,7 +117,9 @@ def _build_body(operator: Operator, inputs: Sequence[ir.Value | None]) -> ir.Fun
         formals,
         domain=operator.domain,
         name=type(operator).__name__,
-        attributes=[ir.Attr(name, ir.AttributeType.UNDEFINED, None) for name in operator.attributes()],
+        attributes=[
+            ir.Attr(name, ir.AttributeType.UNDEFINED, None) for name in operator.attributes()
+        ],
         opset_imports={"": OPSET},
     )
     for node in RecursiveGraphIterator(body):
@@ -132,6 +134,11 @@ def _build_body(operator: Operator, inputs: Sequence[ir.Value | None]) -> ir.Fun
         tidy_pass()(holder)
     if any(output.type is None or output.shape is None for output in body.outputs):
         _probe_outputs(operator, formals, body.outputs)
+
+    for node in RecursiveGraphIterator(body):
+        for value in node.outputs:
+            if node.graph is not body.graph:
+                value.shape = None  # In a subgraph it would be stored, with the caller's symbols.
 
     # A body is specialised to its attributes and input types, so equal text means equal meaning.
     text = ir.serde.serialize_function(body, create_value_info=False).SerializeToString()

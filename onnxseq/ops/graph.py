@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -96,3 +96,25 @@ def take_or_zero(op: Op, x: ir.Value, indices: ir.Value) -> ir.Value:
     zeros = full(op, vector(op, 1, op.Shape(x, start=1)), 0, dtype_of(x))
     taken = op.Gather(op.Concat(x, zeros, axis=0), indices)
     return shaped(taken, [*dims(indices), *dims(x)[1:]])
+
+
+def choose(
+    op: Op,
+    condition: ir.Value,
+    then: Callable[[Op], Sequence[ir.Value]],
+    otherwise: Callable[[Op], Sequence[ir.Value]],
+) -> list[ir.Value]:
+    """An If node. Each branch is given the builder of its own graph."""
+
+    def branch(trace: Callable[[Op], Sequence[ir.Value]]) -> ir.Graph:
+        imports = dict(op.builder.graph.opset_imports)
+        graph = ir.Graph([], [], nodes=[], name="branch", opset_imports=imports)
+        graph.outputs.extend(trace(type(op.builder)(graph, parent=op.builder).op))
+        return graph
+
+    first, second = branch(then), branch(otherwise)
+    results = op.If(condition, then_branch=first, else_branch=second, _outputs=len(first.outputs))
+    results = [results] if isinstance(results, ir.Value) else list(results)
+    for result, output in zip(results, first.outputs, strict=True):
+        result.type = output.type
+    return results

@@ -28,7 +28,13 @@ from onnxseq.runtime.nodes import operator_of, our_nodes, without_functions
 from onnxseq.runtime.onnxruntime_backend import import_extensions, new_options, open_session
 
 DOMAIN = "onnxseq.private.python"
-_TYPES = {"float32": "float", "float64": "double", "int32": "int32", "int64": "int64", "bool": "bool"}
+_TYPES = {
+    "float32": "float",
+    "float64": "double",
+    "int32": "int32",
+    "int64": "int64",
+    "bool": "bool",
+}
 _ABSENT = -1
 _registration = threading.Lock()
 _run = threading.local()  # onnxruntime calls the kernels on the thread that started the run.
@@ -40,7 +46,9 @@ class ExtensionsBackend:
     ) -> None:
         with _registration:
             _register_kernels()
-        self._session = open_session(_rewrite(model), new_options(threads), providers, extensions=True)
+        self._session = open_session(
+            _rewrite(model), new_options(threads), providers, extensions=True
+        )
 
     def run(self, output_names: Sequence[str] | None, feeds: Mapping[str, Any]) -> list[Any]:
         _run.held, _run.error = [], None
@@ -151,10 +159,13 @@ def _replace(node: ir.Node, operator: Operator) -> None:
     ]
     types = [type_name(y) for y in node.outputs]
     call = json.dumps([node.domain, node.op_type, operator.since, operator.attributes(), types])
-    applied = tape.op("Apply", [tape.op("Concat", handles, {"axis": 0})], {"call": call}, domain=DOMAIN)
+    applied = tape.op(
+        "Apply", [tape.op("Concat", handles, {"axis": 0})], {"call": call}, domain=DOMAIN
+    )
     result = tape.op("Reshape", [applied, integers(1)])
     outputs = [
-        tape.op(f"Get_{name}", [result], {"index": i}, domain=DOMAIN) for i, name in enumerate(types)
+        tape.op(f"Get_{name}", [result], {"index": i}, domain=DOMAIN)
+        for i, name in enumerate(types)
     ]
     assert node.graph is not None
     ir.convenience.replace_nodes_and_values(

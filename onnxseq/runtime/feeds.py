@@ -38,7 +38,9 @@ def flatten(signature: Signature, args: Sequence[Any], named: Mapping[str, Any] 
 def unflatten(tree: Tree, tensors: Mapping[str, Any]) -> Any:
     if not isinstance(tree, Port):
         return tuple(unflatten(entry, tensors) for entry in tree)
-    return unchecked(tensors[tree.name], tensors[tree.lengths]) if tree.ragged else tensors[tree.name]
+    return (
+        unchecked(tensors[tree.name], tensors[tree.lengths]) if tree.ragged else tensors[tree.name]
+    )
 
 
 def check_feeds(signature: Signature, feeds: Mapping[str, Any]) -> None:
@@ -49,7 +51,9 @@ def check_feeds(signature: Signature, feeds: Mapping[str, Any]) -> None:
         array = feeds[port.name]
         if port.dtype is None or not isinstance(array, np.ndarray):
             continue
-        same_type = array.dtype == port.dtype or (port.dtype.kind == "O" and array.dtype.kind == "U")
+        same_type = array.dtype == port.dtype or (
+            port.dtype.kind == "O" and array.dtype.kind == "U"
+        )
         same_shape = port.shape is None or (
             array.ndim == len(port.shape)
             and all(d == n for d, n in zip(port.shape, array.shape, strict=True) if type(d) is int)

@@ -106,7 +106,9 @@ def _check_expansion(model: onnx.ModelProto, name: str) -> None:
 
     def expanded(nodes: Iterable[onnx.NodeProto], depth: int) -> int:
         if depth > MAX_CALL_DEPTH:
-            raise Error(f"{name} has functions that recurse, or nest more than {MAX_CALL_DEPTH} deep")
+            raise Error(
+                f"{name} has functions that recurse, or nest more than {MAX_CALL_DEPTH} deep"
+            )
         total = 0
         for node in walk(nodes):
             key = (node.domain, node.op_type, node.overload)

@@ -19,7 +19,9 @@ def operator_of(node: onnx.NodeProto | ir.Node, opsets: Mapping[str, int]) -> Op
         return None
     if isinstance(node, ir.Node):
         return instantiate(definition, {name: a.value for name, a in node.attributes.items()})
-    return instantiate(definition, {a.name: onnx.helper.get_attribute_value(a) for a in node.attribute})
+    return instantiate(
+        definition, {a.name: onnx.helper.get_attribute_value(a) for a in node.attribute}
+    )
 
 
 def our_nodes(model: onnx.ModelProto) -> Iterator[tuple[onnx.NodeProto, Operator]]:
@@ -32,7 +34,9 @@ def our_nodes(model: onnx.ModelProto) -> Iterator[tuple[onnx.NodeProto, Operator
 def check_nodes(model: onnx.ModelProto) -> None:
     """Refuses attributes and declared types that no backend takes, before any is asked to."""
     graph, tensor_dtypes = model.graph, onnx.helper.get_all_tensor_dtypes()
-    types = {info.name: info.type.tensor_type.elem_type for info in (*graph.value_info, *graph.input)}
+    types = {
+        info.name: info.type.tensor_type.elem_type for info in (*graph.value_info, *graph.input)
+    }
     types |= {tensor.name: tensor.data_type for tensor in graph.initializer}
     for node, operator in our_nodes(model):
         declared = [types.get(name) for name in node.input]

@@ -89,7 +89,9 @@ class _Borrowed(_Custom):
         model = helper.make_model(
             helper.make_graph([self.onnx_node], "borrowed", inputs, outputs),
             ir_version=IR_VERSION,
-            opset_imports=[helper.make_opsetid(*pair) for pair in self.run_params["opsets"].items()],
+            opset_imports=[
+                helper.make_opsetid(*pair) for pair in self.run_params["opsets"].items()
+            ],
         )
         options = new_options(threads=1)
         options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL

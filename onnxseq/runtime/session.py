@@ -44,7 +44,9 @@ class Session:
     ) -> None:
         if backend not in ("auto", *BACKENDS):
             raise Error(f"expected a backend of auto, {', '.join(BACKENDS)}, got {backend!r}")
-        if threads is not None and not (isinstance(threads, int | np.integer) and 0 < threads <= 4096):
+        if threads is not None and not (
+            isinstance(threads, int | np.integer) and 0 < threads <= 4096
+        ):
             raise Error(f"expected threads from 1 to 4096, or None for all, got {threads!r}")
         if backend == "auto":
             backend = "native" if native.is_built() else "portable"
@@ -54,12 +56,16 @@ class Session:
         check_nodes(proto)
         self._signature = Signature.of(proto)
         self._output_names = [output.name for output in proto.graph.output]
-        self._aborts_on_empty = backend != "reference" and _has_bare_recurrence(proto, self._signature)
+        self._aborts_on_empty = backend != "reference" and _has_bare_recurrence(
+            proto, self._signature
+        )
         self._backend = _open(model, proto, backend, threads and int(threads), providers)
 
     def __call__(self, /, *args: Any, **named: Any) -> Any:
         results = self.run(self._output_names, flatten(self._signature, args, named))
-        return unflatten(self._signature.outputs, dict(zip(self._output_names, results, strict=True)))
+        return unflatten(
+            self._signature.outputs, dict(zip(self._output_names, results, strict=True))
+        )
 
     def run(self, output_names: Sequence[str] | None, feeds: Mapping[str, Any]) -> list[Any]:
         """onnxruntime's `run`: flat tensors, of exactly the model's types, by name."""
@@ -82,8 +88,8 @@ class Session:
         for name, array in feeds.items():
             if isinstance(array, np.ndarray) and array.ndim > 1 and array.size == 0:
                 raise InputError(
-                    f"input {name}: expected at least one row and one step, got {list(array.shape)}. "
-                    "onnxruntime's own LSTM and GRU abort the process on less"
+                    f"input {name}: expected at least one row and one step, got "
+                    f"{list(array.shape)}. onnxruntime's own LSTM and GRU abort the process on less"
                 )
 
     def __repr__(self) -> str:

@@ -42,7 +42,7 @@ class _Recurrent(OpRun):
         raise NotImplementedError
 
     def _run(self, *inputs: Any, **attributes: Any) -> tuple[Array, ...]:
-        X, W, R, B, lengths, initial_h, initial_c, P = (*inputs, *[None] * (8 - len(inputs)))
+        X, W, R, B, lengths, initial_h, initial_c, P = inputs + (None,) * (8 - len(inputs))
         self.settings, dtype = attributes, X.dtype
         if batch_first := attributes.get("layout"):
             X, initial_h, initial_c = (
@@ -63,7 +63,13 @@ class _Recurrent(OpRun):
             for t in reversed(range(steps)) if reverse else range(steps):
                 live = t < lengths
                 h[d, live], c[d, live] = self.step(
-                    activations[d], from_input[t, live], R[d], B[d, rows:], P[d], h[d, live], c[d, live]
+                    activations[d],
+                    from_input[t, live],
+                    R[d],
+                    B[d, rows:],
+                    P[d],
+                    h[d, live],
+                    c[d, live],
                 )
                 Y[t, d, live] = h[d, live]
         h[:, lengths == 0] = c[:, lengths == 0] = 0
@@ -84,9 +90,11 @@ class _Recurrent(OpRun):
             parameters = [next(s, d) for s, d in zip(supplies, defaults, strict=False)]
             return lambda x: function(x, *parameters)
 
-        return [[bind(name) for name in names[d * each : (d + 1) * each]] for d in range(directions)]
+        return [
+            [bind(name) for name in names[d * each : (d + 1) * each]] for d in range(directions)
+        ]
 
-    def clip(self, x: Array) -> Array:
+    def _clipped(self, x: Array) -> Array:
         limit = self.settings.get("clip")
         return x if limit is None else np.clip(x, -limit, limit)
 
@@ -99,10 +107,12 @@ class LSTM(_Recurrent):
     ) -> tuple[Array, Array]:
         i, o, forget, g = np.split(x + h @ R.T + Rb, 4, axis=1)
         Pi, Po, Pf = np.split(P, 3)
-        i = f[0](self.clip(i + Pi * c))
-        forget = 1 - i if self.settings.get("input_forget") else f[0](self.clip(forget + Pf * c))
-        c = forget * c + i * f[1](self.clip(g))
-        return f[0](self.clip(o + Po * c)) * f[2](c), c
+        i = f[0](self._clipped(i + Pi * c))
+        forget = (
+            1 - i if self.settings.get("input_forget") else f[0](self._clipped(forget + Pf * c))
+        )
+        c = forget * c + i * f[1](self._clipped(g))
+        return f[0](self._clipped(o + Po * c)) * f[2](c), c
 
 
 class GRU(_Recurrent):
@@ -112,12 +122,12 @@ class GRU(_Recurrent):
         self, f: list[Activation], x: Array, R: Array, Rb: Array, P: Array, h: Array, c: Array
     ) -> tuple[Array, Array]:
         (xz, xr, xn), (hz, hr, hn) = np.split(x, 3, axis=1), np.split(h @ R.T + Rb, 3, axis=1)
-        z, r = f[0](self.clip(xz + hz)), f[0](self.clip(xr + hr))
+        z, r = f[0](self._clipped(xz + hz)), f[0](self._clipped(xr + hr))
         if self.settings.get("linear_before_reset"):
             hn = r * hn
         else:
             hn = (r * h) @ np.split(R, 3)[2].T + np.split(Rb, 3)[2]
-        return (1 - z) * f[1](self.clip(xn + hn)) + z * h, c
+        return (1 - z) * f[1](self._clipped(xn + hn)) + z * h, c
 
 
 class RNN(_Recurrent):
@@ -126,4 +136,4 @@ class RNN(_Recurrent):
     def step(
         self, f: list[Activation], x: Array, R: Array, Rb: Array, P: Array, h: Array, c: Array
     ) -> tuple[Array, Array]:
-        return f[0](self.clip(x + h @ R.T + Rb)), c
+        return f[0](self._clipped(x + h @ R.T + Rb)), c

@@ -6,6 +6,7 @@ zero between them. What that cannot express (a given state, a final cell, relu) 
 
 from __future__ import annotations
 
+import copy
 from typing import Any
 
 import numpy as np
@@ -16,10 +17,12 @@ from onnxseq.ops.graph import (
     FLOAT,
     TO_THE_END,
     Op,
+    choose,
     constant,
     count_to,
     dims,
     full,
+    largest,
     reshape,
     shaped,
     size,
@@ -47,34 +50,63 @@ class Body:
         self.reset_after, self.relu = reset_after, relu
         self.sizes, self.directions = layer.sizes(inputs), len(layer.reversals)
         self.lengths = checked_batch(op, layer, inputs)
-        self.finite = finite_steps(op, inputs.x)
 
     def lower(self) -> Any:
-        op, layer, inputs = self.op, self.layer, self.inputs
-        has_state = inputs.initial_h is not None or inputs.initial_c is not None
-        if has_state or self.relu or (layer.final_state and layer.cell == "LSTM"):
-            y, final_c = self._padded()
-        else:
-            y, final_c = self._packed(), None
-        # A standard operator hides NaN from some gates. Show it, as the other backends do.
-        y = shaped(poison(op, y, self.finite), [dims(inputs.x)[0], self.directions, self.sizes.output])
-        width = self.directions * self.sizes.output
-        flat = reshape(op, y, vector(op, size(op, y), width), [dims(inputs.x)[0], width])
+        op, layer, inputs, sizes = self.op, self.layer, self.inputs, self.sizes
+        total, longest = size(op, inputs.x), largest(op, self.lengths, 1)
+        is_full = op.Equal(op.Mul(op.Max(size(op, self.lengths), 1), longest), total)
+        y, *final_c = choose(
+            op,
+            is_full,
+            lambda op: self._within(op)._full(longest),
+            lambda op: self._within(op)._ragged(),
+        )
+        y = shaped(y, [dims(inputs.x)[0], self.directions, sizes.output])
+        width = self.directions * sizes.output
+        flat = reshape(op, y, vector(op, total, width), [dims(inputs.x)[0], width])
         if not layer.final_state:
             return flat
-        final_h = self._or_initial(self._last_outputs(y), inputs.initial_h, self.sizes.output)
-        if final_c is None:
-            return flat, final_h
-        return flat, final_h, self._or_initial(final_c, inputs.initial_c, self.sizes.hidden)
+        final_h = self._or_initial(self._last_outputs(y), inputs.initial_h, sizes.output)
+        return (
+            flat,
+            final_h,
+            *(self._or_initial(c, inputs.initial_c, sizes.hidden) for c in final_c),
+        )
 
-    def _packed(self) -> ir.Value:
+    def _within(self, op: Op) -> Body:
+        branch = copy.copy(self)
+        branch.op = op
+        return branch
+
+    def _full(self, steps: ir.Value) -> list[ir.Value]:
+        """Equal lengths, and so a batch of one, need neither a layout nor a gather."""
+        op = self.op
+        x, W, states = self._operands()
+        x = op.Reshape(x, vector(op, -1, steps, size(op, x, 1)))
+        y, final_c = self._standard(op.Transpose(x, perm=[1, 0, 2]), W, None, *states)
+        h = op.Reshape(op.Transpose(y, perm=[2, 0, 1, 3]), [-1, self.directions, self.sizes.hidden])
+        return [self._project(h), *final_c]
+
+    def _ragged(self) -> list[ir.Value]:
+        op, inputs = self.op, self.inputs
+        finite = finite_steps(op, inputs.x, self.lengths)
+        has_state = inputs.initial_h is not None or inputs.initial_c is not None
+        padded = has_state or self.relu or self._wants_cell
+        y, *final_c = self._padded() if padded else [self._packed(finite)]
+        return [poison(op, y, finite), *final_c]
+
+    @property
+    def _wants_cell(self) -> bool:
+        return self.layer.final_state and self.layer.cell == "LSTM"
+
+    def _packed(self, finite: ir.Value) -> ir.Value:
         op = self.op
         layout = shared_rows(op, self.lengths)
-        sources = layout.sources(op, usable=self.finite)
+        sources = layout.sources(op, usable=finite)
         gaps = op.Unsqueeze(op.Cast(op.Less(sources, 0), to=FLOAT), [2])
         channels, weights = self._resets(gaps)
         x = op.Concat(take_or_zero(op, self.inputs.x, sources), *channels, axis=2)
-        y = self._standard(x, op.Concat(self.inputs.W, *weights, axis=2))[0]
+        y, _ = self._standard(x, op.Concat(self.inputs.W, *weights, axis=2))
         return self._real_steps(y, layout)
 
     def _resets(self, gaps: ir.Value) -> tuple[list[ir.Value], list[ir.Value]]:
@@ -106,24 +138,25 @@ class Body:
             weights.append(op.Mul(row_sums, self._only(d)))
         return channels, weights
 
-    def _padded(self) -> tuple[ir.Value, ir.Value | None]:
-        op, inputs = self.op, self.inputs
+    def _padded(self) -> list[ir.Value]:
+        op, batch = self.op, size(self.op, self.lengths)
         layout = one_row_each(op, self.lengths)
-        x, W, initial_h = inputs.x, inputs.W, inputs.initial_h
-        if inputs.P is not None and initial_h is not None:
-            x, W = self._state_as_input(initial_h)
-            initial_h = None
+        x, W, states = self._operands()
         # An empty batch gets one row, and an empty sequence one step. Neither is read.
-        spare = op.Sub(layout.rows, size(op, self.lengths))
-        lengths = op.Max(op.Pad(self.lengths, vector(op, 0, spare)), 1)
-        states = [
-            None if state is None else op.Pad(state, vector(op, 0, 0, 0, 0, spare, 0))
-            for state in (initial_h, inputs.initial_c)[: 1 + (self.layer.cell == "LSTM")]
-        ]
-        x = take_or_zero(op, x, layout.sources(op))
-        y, *finals = self._standard(x, W, op.Cast(lengths, to=ir.DataType.INT32), *states)
-        final_c = op.Slice(finals[1], [0], size(op, self.lengths), [1]) if finals[1:] else None
-        return self._real_steps(y, layout), final_c
+        spare = op.Sub(layout.rows, batch)
+        lengths = op.Cast(
+            op.Max(op.Pad(self.lengths, vector(op, 0, spare)), 1), to=ir.DataType.INT32
+        )
+        states = [state and op.Pad(state, vector(op, 0, 0, 0, 0, spare, 0)) for state in states]
+        y, final_c = self._standard(take_or_zero(op, x, layout.sources(op)), W, lengths, *states)
+        return [self._real_steps(y, layout), *(op.Slice(c, [0], batch, [1]) for c in final_c)]
+
+    def _operands(self) -> tuple[ir.Value, ir.Value, list[ir.Value | None]]:
+        """The input, its weights and the initial states for a standard operator."""
+        x, _, W, _, _, initial_h, initial_c, P = self.inputs
+        if P is not None and initial_h is not None:
+            (x, W), initial_h = self._state_as_input(initial_h), None
+        return x, W, [initial_h, initial_c] if self.layer.cell == "LSTM" else [initial_h]
 
     def _state_as_input(self, initial_h: ir.Value) -> tuple[ir.Value, ir.Value]:
         """A projected state has no unprojected form, so it enters with the first step's input."""
@@ -140,16 +173,25 @@ class Body:
     def _only(self, direction: int) -> ir.Value:
         return constant(self.op, np.eye(self.directions)[direction].reshape(-1, 1, 1), FLOAT)
 
-    def _standard(self, x: ir.Value, W: ir.Value, *rest: ir.Value | None) -> list[ir.Value]:
+    def _standard(
+        self, x: ir.Value, W: ir.Value, *rest: ir.Value | None
+    ) -> tuple[ir.Value, list[ir.Value]]:
+        """Every step's output, and the final cell if that is wanted."""
         op, layer, inputs = self.op, self.layer, self.inputs
         R = inputs.R if inputs.P is None else op.MatMul(inputs.R, inputs.P)
-        attributes: dict[str, Any] = {"hidden_size": self.sizes.hidden, "direction": layer.direction}
+        attributes: dict[str, Any] = {
+            "hidden_size": self.sizes.hidden,
+            "direction": layer.direction,
+        }
         if layer.cell == "GRU":
             attributes["linear_before_reset"] = int(self.reset_after)
         if self.relu:
             attributes["activations"] = ["Relu"] * self.directions
-        count = 3 if layer.cell == "LSTM" else 2
-        return list(getattr(op, layer.cell)(x, W, R, inputs.B, *rest, _outputs=count, **attributes))
+        node = getattr(op, layer.cell)
+        if not self._wants_cell:
+            return node(x, W, R, inputs.B, *rest, **attributes), []
+        y, _, final_c = node(x, W, R, inputs.B, *rest, _outputs=3, **attributes)
+        return y, [final_c]
 
     def _real_steps(self, y: ir.Value, layout: Layout) -> ir.Value:
         """`[total steps, directions, output]` out of a standard operator's result."""
@@ -157,13 +199,16 @@ class Body:
         firsts = op.Add(op.Mul(layout.times, op.Mul(layout.rows, count)), layout.owners)
         shifts = op.Mul(count_to(op, vector(op, count)), layout.rows)
         h = op.Reshape(y, [-1, self.sizes.hidden])
-        if self.inputs.P is None:
-            h = op.Gather(h, op.Add(op.Unsqueeze(firsts, [1]), shifts))
-        else:
-            h = op.Gather(h, op.Add(op.Unsqueeze(shifts, [1]), firsts))
-            h = op.MatMul(h, op.Transpose(self.inputs.P, perm=[0, 2, 1]))
+        return self._project(op.Gather(h, op.Add(op.Unsqueeze(firsts, [1]), shifts)))
+
+    def _project(self, h: ir.Value) -> ir.Value:
+        op = self.op
+        if self.inputs.P is not None:
+            h = op.MatMul(
+                op.Transpose(h, perm=[1, 0, 2]), op.Transpose(self.inputs.P, perm=[0, 2, 1])
+            )
             h = op.Transpose(h, perm=[1, 0, 2])
-        return shaped(h, [None, count, self.sizes.output])
+        return shaped(h, [None, self.directions, self.sizes.output])
 
     def _last_outputs(self, y: ir.Value) -> ir.Value:
         op, finals = self.op, []

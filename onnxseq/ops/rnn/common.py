@@ -49,7 +49,9 @@ class Recurrent(Operator):
     @property
     def reversals(self) -> tuple[bool, ...]:
         """For each direction, whether it runs from the last step to the first."""
-        return (False, True) if self.direction == "bidirectional" else (self.direction == "reverse",)
+        return (
+            (False, True) if self.direction == "bidirectional" else (self.direction == "reverse",)
+        )
 
     def sizes(self, inputs: Inputs[Any]) -> Sizes:
         """Checks every size that is known: all of an array's, some of a graph value's."""
@@ -76,5 +78,7 @@ class Recurrent(Operator):
 
 def _may_match(shape: Sequence[Any], wanted: Sequence[Any]) -> bool:
     return len(shape) == len(wanted) and all(
-        a == b for a, b in zip(shape, wanted, strict=True) if isinstance(a, int) and isinstance(b, int)
+        a == b
+        for a, b in zip(shape, wanted, strict=True)
+        if isinstance(a, int) and isinstance(b, int)
     )

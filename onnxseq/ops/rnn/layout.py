@@ -39,7 +39,9 @@ class Layout:
         steps = count_to(op, op.Shape(slots))
         if usable is not None:
             steps = op.Where(usable, steps, -1)
-        filled = op.ScatterElements(full(op, op.Mul(self.steps, self.rows), -1, INT64), slots, steps)
+        filled = op.ScatterElements(
+            full(op, op.Mul(self.steps, self.rows), -1, INT64), slots, steps
+        )
         return reshape(op, filled, vector(op, self.steps, self.rows), [None, None])
 
 
@@ -57,12 +59,16 @@ def shared_rows(op: Op, lengths: ir.Value) -> Layout:
     two rounds, so that the shortest level out what the first round left uneven.
     """
     batch = size(op, lengths)
-    spans = vector(op, op.Add(lengths, op.Min(lengths, 1)), 0)  # The 0 keeps every vector non-empty.
+    spans = vector(
+        op, op.Add(lengths, op.Min(lengths, 1)), 0
+    )  # The 0 keeps every vector non-empty.
     count = op.Add(batch, 1)
     spans, order = op.TopK(spans, count, _outputs=2)
     total, longest = segments.total_of(op, spans), op.Max(op.Slice(spans, [0], [1]), 2)
     rows = op.Max(op.Div(total, longest), 1)
-    rows = op.Sub(rows, op.Mul(op.Mod(rows, _ROWS_PER_TILE), _flag(op, op.Greater(rows, _ROWS_PER_TILE))))
+    rows = op.Sub(
+        rows, op.Mul(op.Mod(rows, _ROWS_PER_TILE), _flag(op, op.Greater(rows, _ROWS_PER_TILE)))
+    )
 
     loads = op.Slice(spans, [0], rows)
     row_of, offset_of = [count_to(op, rows)], [full(op, rows, 0, INT64)]
@@ -103,7 +109,9 @@ def _pour(
     limits = op.Div(op.Mul(room, amount), op.Max(op.Slice(room, [-1], [TO_THE_END]), 1))
     # A span goes to the row whose share holds its middle.
     ones = full(op, op.Shape(loads), 1, INT64)
-    passed = op.ScatterElements(full(op, op.Add(amount, 1), 0, INT64), limits, ones, reduction="add")
+    passed = op.ScatterElements(
+        full(op, op.Add(amount, 1), 0, INT64), limits, ones, reduction="add"
+    )
     middles = op.Add(starts, op.Div(spans, 2))
     row = op.Min(op.Gather(op.CumSum(passed, 0), middles), op.Sub(op.Shape(loads), 1))
     added = op.ScatterElements(op.Mul(loads, 0), row, spans, reduction="add")

@@ -36,6 +36,8 @@ class Plan(Operator):
 
     gap: int = 1
 
+    dtypes = ("int64",)
+
     def __post_init__(self) -> None:
         self.expect_integers("gap", least=0)
 

@@ -1,0 +1,3 @@
+from onnxseq.cli import main
+
+raise SystemExit(main())

@@ -1,0 +1,80 @@
+"""Time a model on each backend, taking turns."""
+
+from __future__ import annotations
+
+import argparse
+from functools import partial
+
+import numpy as np
+
+from onnxseq.checking.compare import compare, worst
+from onnxseq.checking.inputs import generate, sentence_lengths
+from onnxseq.checking.report import table
+from onnxseq.checking.roles import roles_of
+from onnxseq.checking.timing import time_interleaved
+from onnxseq.cli import common, datafiles
+from onnxseq.errors import printable
+from onnxseq.runtime import native
+from onnxseq.runtime.feeds import flatten, summarise
+from onnxseq.runtime.files import read_model
+from onnxseq.runtime.session import Session
+from onnxseq.runtime.signature import Signature
+
+_GENERATED_BATCHES = 8
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    common.add_model(parser)
+    parser.add_argument("inputs", nargs="?", help="an .npz or JSON Lines file; default: generated")
+    parser.add_argument("--batch-size", type=common.positive, default=32, help="default: 32")
+    parser.add_argument("--seconds", type=common.positive, default=2, help="default: 2")
+    common.add_backend(parser, None, "time only this one; default: portable and native")
+    common.add_threads(parser)
+
+
+def main(options: argparse.Namespace) -> int:
+    model = read_model(options.model, external_data=False)
+    signature = Signature.of(model)
+    if options.inputs is None:
+        roles = roles_of(model, signature)
+        batches = [
+            generate(signature, roles, sentence_lengths(signature, options.batch_size, seed), seed)
+            for seed in range(_GENERATED_BATCHES)
+        ]
+    else:
+        sample = datafiles.read_sample(options.inputs, signature, options.batch_size)
+        batches = [flatten(signature, (), sample)]
+
+    backends = (
+        [options.backend] if options.backend else ["portable", "native"][: 1 + native.is_built()]
+    )
+    sessions = [Session(options.model, backend, options.threads) for backend in backends]
+    runs = {session.backend: partial(session.run, None) for session in sessions}
+    first, *others = (run(batches[0]) for run in runs.values())
+    agreement = worst(compare("the result", other, first) for other in others)
+    with common.progress(total=options.seconds, bar_format="{l_bar}{bar}|") as bar:
+        times = time_interleaved(
+            {name: (run, batches) for name, run in runs.items()},
+            options.seconds,
+            lambda spent: bar.update(min(spent, options.seconds) - bar.n),
+        )
+
+    slowest = max(times.values())
+    rows = [
+        [name, f"{t * 1e3:.3f}", f"{1 / t:,.0f}", f"{slowest / t:.2f}x"]
+        for name, t in times.items()
+    ]
+    origin = "Given" if options.inputs else "Generated"
+    lines = [
+        printable(f"{origin} inputs: {summarise(signature, batches[0])}"),
+        "",
+        table(["backend", "ms per batch", "batches per second", "speed"], rows),
+    ]
+    if others:
+        lines += ["", f"FAILED: {agreement.problem}" if agreement.problem else "The results agree."]
+    facts = {
+        "ms_per_batch": {name: np.round(t * 1e3, 4) for name, t in times.items()},
+        "results_agree": not agreement.problem,
+    }
+    common.show(options, facts, "\n".join(lines))
+    return 1 if agreement.problem else 0

@@ -1,0 +1,47 @@
+"""Options and output that several commands share."""
+
+from __future__ import annotations
+
+import argparse
+import json
+from pathlib import Path
+from typing import Any
+
+from tqdm import tqdm
+
+from onnxseq.errors import Error
+from onnxseq.runtime.session import BACKENDS
+
+
+def positive(text: str) -> int:
+    if not text.isdecimal() or int(text) < 1:
+        raise argparse.ArgumentTypeError(f"expected a positive whole number, got {text!r}")
+    return int(text)
+
+
+def add_model(parser: argparse.ArgumentParser, *, optional: bool = False) -> None:
+    parser.add_argument("model", nargs="?" if optional else None, help="an .onnx file")
+
+
+def add_backend(parser: argparse.ArgumentParser, default: str | None, help: str) -> None:
+    parser.add_argument("--backend", choices=("auto", *BACKENDS), default=default, help=help)
+
+
+def add_threads(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--threads", type=positive, help="default: one per core")
+
+
+def progress(items: Any = None, **options: Any) -> tqdm[Any]:
+    """A bar on a terminal's standard error, once the work has taken half a second."""
+    return tqdm(items, disable=None, leave=False, delay=0.5, **options)
+
+
+def show(options: argparse.Namespace, facts: Any, text: str) -> None:
+    print(json.dumps(facts, indent=2) if options.json else text)
+
+
+def refuse_to_overwrite(output: str | None, *inputs: str | None) -> None:
+    for given in inputs:
+        both_exist = output and given and Path(output).is_file() and Path(given).is_file()
+        if both_exist and Path(str(output)).samefile(str(given)):
+            raise Error(f"the output would replace the input {given}")

@@ -1,0 +1,114 @@
+"""Describe a model or, without one, this install."""
+
+from __future__ import annotations
+
+import argparse
+import math
+import platform
+from collections import Counter
+from importlib.metadata import PackageNotFoundError, version
+from typing import Any
+
+import onnx
+
+from onnxseq.checking.report import table
+from onnxseq.cli import common
+from onnxseq.errors import Error, printable
+from onnxseq.ops.definition import find
+from onnxseq.runtime import native
+from onnxseq.runtime.files import opsets_of, read_model, walk
+from onnxseq.runtime.onnxruntime_backend import EXTENSIONS_DOMAINS
+from onnxseq.runtime.signature import Signature, leaves
+
+_PACKAGES = ("onnxseq", "onnx", "onnxruntime", "onnxruntime-extensions", "numpy")
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    common.add_model(parser, optional=True)
+    common.add_backend(parser, "auto", "name the kernels of this one; default: auto")
+
+
+def main(options: argparse.Namespace) -> int:
+    if options.model is None:
+        facts = _install()
+        text = table(["part", "this install"], facts.items())
+    else:
+        facts = _model(read_model(options.model, external_data=False), options.backend)
+        text = _format_model(facts)
+    common.show(options, facts, text)
+    return 0
+
+
+def _install() -> dict[str, Any]:
+    facts = {"python": platform.python_version()}
+    for package in _PACKAGES:
+        try:
+            facts[package] = version(package)
+        except PackageNotFoundError:
+            facts[package] = "not installed"
+    try:
+        facts["native library"] = native.library_path()
+    except Error as error:
+        return facts | {"native library": str(error), "default backend": "portable"}
+    kernels = native.kernels()
+    return facts | {
+        "instruction set": kernels.instruction_set,
+        "native kernels": ", ".join(sorted(name for _, name in kernels.operators)),
+        "default backend": "native",
+    }
+
+
+def _model(model: onnx.ModelProto, backend: str) -> dict[str, Any]:
+    signature = Signature.of(model)
+    if backend == "auto":
+        backend = "native" if native.is_built() else "portable"
+    counts = Counter((node.domain, node.op_type) for node in walk(model.graph.node))
+    weights = [t for t in model.graph.initializer if t.data_type != onnx.TensorProto.INT64]
+    return {
+        "inputs": {port.name: str(port) for port in leaves(signature.inputs)},
+        "outputs": {port.name: str(port) for port in leaves(signature.outputs)},
+        "weights": sum(math.prod(tensor.dims) for tensor in weights),
+        "opset": opsets_of(model).get(""),
+        "backend": backend,
+        "operators": [
+            {
+                "domain": domain,
+                "name": name,
+                "count": count,
+                "kernel": _kernel(model, domain, name, backend),
+            }
+            for (domain, name), count in sorted(
+                counts.items(), key=lambda item: (not item[0][0], item[0])
+            )
+        ],
+    }
+
+
+def _kernel(model: onnx.ModelProto, domain: str, name: str, backend: str) -> str:
+    if backend == "native" and (domain, name) in (kernels := native.kernels()).operators:
+        return f"native ({kernels.instruction_set})"
+    if backend in ("reference", "extensions") and find(domain, name, opsets_of(model)):
+        return "numpy" if backend == "reference" else "numpy, through onnxruntime-extensions"
+    if any((function.domain, function.name) == (domain, name) for function in model.functions):
+        return "portable body"
+    if domain in EXTENSIONS_DOMAINS:
+        return "onnxruntime-extensions"
+    if domain and not domain.startswith(("ai.onnx", "com.microsoft")):
+        return "none known"
+    return "numpy" if backend == "reference" and not domain else "onnxruntime"
+
+
+def _format_model(facts: dict[str, Any]) -> str:
+    ports = [[side[:-1], *port] for side in ("inputs", "outputs") for port in facts[side].items()]
+    operators = [
+        ["::".join(filter(None, (op["domain"], op["name"]))), op["count"], op["kernel"]]
+        for op in facts["operators"]
+    ]
+    summary = f"opset {facts['opset']}, {facts['weights']:,} weights"
+    return "\n\n".join(
+        [
+            table(["", "name", "type"], ports),
+            table(["operator", "nodes", f"kernel on {facts['backend']}"], operators),
+            printable(summary),
+        ]
+    )

@@ -1,0 +1,37 @@
+"""Compare every backend with the reference, and each sequence alone with its batch."""
+
+from __future__ import annotations
+
+import argparse
+
+from onnxseq.checking.compare import TOLERANCE
+from onnxseq.checking.validate import Validator
+from onnxseq.cli import common, datafiles
+from onnxseq.runtime.files import read_model
+
+_MOST_LINES = 256
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    common.add_model(parser)
+    parser.add_argument(
+        "inputs",
+        nargs="?",
+        help=f"an .npz file, or JSON Lines (the first {_MOST_LINES}); default: generated",
+    )
+    parser.add_argument("--tolerance", type=float, default=TOLERANCE, help="absolute plus relative")
+    common.add_backend(parser, None, "check only this one; default: all")
+
+
+def main(options: argparse.Namespace) -> int:
+    chosen = options.backend and [b for b in [options.backend] if b != "reference"]
+    validator = Validator(read_model(options.model), backends=chosen, tolerance=options.tolerance)
+    if options.inputs is None:
+        cases = validator.generated()
+    else:
+        cases = [
+            validator.given(datafiles.read_sample(options.inputs, validator.signature, _MOST_LINES))
+        ]
+    report = validator.run(common.progress(cases, unit=" cases"))
+    common.show(options, report.to_dict(), str(report))
+    return 0 if report.ok else 1

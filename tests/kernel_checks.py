@@ -1,0 +1,70 @@
+"""Drives a native library through plain onnxruntime, against the reference."""
+
+import numpy as np
+import onnxruntime
+from support import assert_close, node_model, numbers
+
+from onnxseq.ops.rnn import GRU, LSTM, RNN
+
+# Around each vector width, and each tile's.
+HIDDEN_SIZES = [1, 3, 4, 7, 8, 9, 16, 17, 33, 64, 70, 130]
+BATCHES = [[1], [9], [3, 3], [0, 5, 2, 0], [2] * 7, [4] * 55, [40, *range(14), 1, 1, 1]]
+
+
+def open_with(library, model, threads=1):
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = threads
+    options.register_custom_ops_library(str(library))
+    return onnxruntime.InferenceSession(model.SerializeToString(), options)
+
+
+def recurrent_inputs(operator, hidden, lengths, rng, *, state=True, projection=None):
+    count, rows, output = len(operator.reversals), operator.gates * hidden, projection or hidden
+    features = hidden // 2 + 1
+
+    def weight(*shape):
+        return numbers(rng, shape) * np.float32(0.7 * hidden**-0.5)
+
+    inputs = [
+        numbers(rng, (sum(lengths), features)),
+        np.array(lengths, np.int64),
+        weight(count, rows, features),
+        weight(count, rows, output),
+        weight(count, 2 * rows),
+        numbers(rng, (count, len(lengths), output)) if state else None,
+    ]
+    if operator.cell == "LSTM":
+        inputs.append(numbers(rng, (count, len(lengths), hidden)) if state else None)
+        inputs.append(weight(count, projection, hidden) if projection else None)
+    return inputs
+
+
+def check_kernels(library):
+    rng = np.random.default_rng(0)
+    operators = [
+        (LSTM("bidirectional", final_state=True), None),
+        (LSTM("reverse", final_state=True), 19),
+        (GRU("bidirectional", linear_before_reset=True, final_state=True), None),
+        (GRU("forward", final_state=True), None),
+        (RNN("bidirectional", final_state=True), None),
+        (RNN("reverse", "relu"), None),
+    ]
+    for operator, projection in operators:
+        session = {}
+        for index, hidden in enumerate(HIDDEN_SIZES):
+            state = index % 2 == 0
+            for lengths in BATCHES[index % 3 :: 3]:
+                inputs = recurrent_inputs(
+                    operator, hidden, lengths, rng, state=state, projection=projection
+                )
+                # The kernels read every size from their inputs, so one session serves them all.
+                if state not in session:
+                    model, _ = node_model(operator, *inputs)
+                    for port in (*model.graph.input, *model.graph.output):
+                        port.type.tensor_type.ClearField("shape")
+                    del model.functions[:]
+                    session[state] = open_with(library, model, threads=2)
+                feeds = {
+                    n: a for n, a in zip(operator.inputs, inputs, strict=True) if a is not None
+                }
+                assert_close(session[state].run(None, feeds), operator.evaluate(*inputs))

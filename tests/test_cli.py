@@ -1,0 +1,165 @@
+"""The command line."""
+
+import gzip
+import json
+import sys
+
+import numpy as np
+import onnx
+import pytest
+from support import assert_close, parse, run_program
+
+import onnxseq
+from onnxseq import nn
+from onnxseq.cli import main
+
+IDS = [[1, 2, 3], [], [8]]
+LINES = "".join(json.dumps(ids) + "\n" for ids in IDS)
+
+
+@pytest.fixture
+def tagger(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    layer = nn.VariableLength(nn.Sequential(nn.Embedding(9, 4), nn.LSTM(4, 2), nn.Narrow(1, 0, 2)))
+    onnx.save(onnxseq.export(layer, (IDS,)), "m.onnx")
+    (tmp_path / "in.jsonl").write_text(LINES)
+    return layer
+
+
+@pytest.fixture
+def cli(capsys):
+    def call(command, status=0):
+        assert main(command.split()) == status
+        printed = capsys.readouterr()
+        return printed.err if status == 2 else printed.out
+
+    return call
+
+
+def outputs(text):
+    return [np.float32(json.loads(line)["y"]).reshape(-1, 2) for line in text.splitlines()]
+
+
+def test_run_json_lines(tagger, cli, backend):
+    assert_close(
+        outputs(cli(f"run m.onnx in.jsonl --backend {backend} --batch-size 2")), tagger(IDS)
+    )
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        b"\xef\xbb\xbf" + LINES.replace("\n", "\r\n").encode(),
+        LINES.encode("utf-16"),
+        gzip.compress(LINES.encode()),
+        b"\n [1.0, 2e0, 3]\n\n[]\n[8]",
+        b'{"x": [1, 2, 3], "id": 5}\n{"x": []}\n{"text": "a", "x": [8]}\n',
+    ],
+    ids=["windows", "utf-16", "gzip", "typed", "objects"],
+)
+def test_ordinary_variations_of_a_file(content, tagger, cli, tmp_path):
+    (tmp_path / "other").write_bytes(content)
+    assert cli("run m.onnx other") == cli("run m.onnx in.jsonl")
+
+
+def test_run_npz_in_and_out(tagger, cli, tmp_path):
+    np.savez_compressed("in.npz", x=np.int32([1, 2, 3, 8]), x_lengths=[3, 0, 1])
+    for source in ("in.npz", "in.jsonl --batch-size 1"):
+        cli(f"run m.onnx {source} -o out.npz")
+        with np.load("out.npz") as out:
+            assert_close(onnxseq.Ragged(out["y"], out["y_lengths"]), tagger(IDS))
+    cli("run m.onnx in.npz -o out.jsonl")
+    assert_close(outputs((tmp_path / "out.jsonl").read_text()), tagger(IDS), 0)
+
+
+def test_without_ragged_inputs_a_line_is_a_call(tagger, cli, tmp_path):
+    onnx.save(parse("g (int64[N] x) => (int64 y) { y = ReduceSum<keepdims = 0>(x) }"), "sum.onnx")
+    assert cli("run sum.onnx in.jsonl").split("\n") == ['{"y": 6}', '{"y": 0}', '{"y": 8}', ""]
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        (b"[1, 9]", "line 4: Embedding(9, 4) at 0: expected ids from 0 to 8"),
+        (b"[1, 2", "line 4: expected one whole JSON value"),
+        (b"[1, null]", "line 4: input x"),
+        (b"[[1]]", "line 4: input x"),
+        (b"7", "line 4: input x"),
+        (b'["1"]', "line 4: input x"),
+        (b"[1, true]", "line 4: x mixes true or false with numbers"),
+        (b'{"ids": [1]}', "line 4: x is missing or null. The line has: ids"),
+        (b'{"x": [1], "x": [2]}', "a key appears twice"),
+        (b"[" * 100_000, "nests too deeply"),
+        (b"\xff\xfe\xfd", "UTF-8"),
+    ],
+    ids=lambda value: str(value)[:20],
+)
+def test_a_bad_line_is_named_and_nothing_is_clobbered(line, message, tagger, cli, tmp_path):
+    (tmp_path / "in.jsonl").write_bytes(LINES.encode() + line)
+    (tmp_path / "out.jsonl").write_text("precious")
+    assert message in cli("run m.onnx in.jsonl -o out.jsonl --batch-size 2", status=2)
+    assert (tmp_path / "out.jsonl").read_text() == "precious"
+    assert len(list(tmp_path.iterdir())) == 3
+
+
+@pytest.mark.parametrize(
+    ("command", "message"),
+    [
+        ("run absent.onnx in.jsonl", "cannot read absent.onnx"),
+        ("run m.onnx absent.npz", "cannot read absent.npz"),
+        ("run m.onnx pickled.npz", "pickled objects"),
+        ("run m.onnx partial.npz", "lacks x_lengths. It has: x"),
+        ("run m.onnx in.jsonl -o in.jsonl", "would replace the input"),
+        ("run m.onnx in.jsonl -o absent/out.npz", "cannot write absent/out.npz"),
+        ("info in.jsonl", "not an ONNX model"),
+        ("export absent:factory -o out.onnx", "No module named 'absent'"),
+    ],
+)
+def test_bad_input_exits_with_2(command, message, tagger, cli):
+    np.savez("pickled.npz", x=np.array([[1], [2, 3]], object))
+    np.savez("partial.npz", x=[1])
+    assert message in cli(command, status=2)
+
+
+def test_validate(tagger, cli):
+    assert cli("validate m.onnx").endswith("OK\n")
+    report = json.loads(cli("validate m.onnx in.jsonl --backend portable --json"))
+    assert {check["backend"] for check in report["checks"]} == {"reference", "portable", "alone"}
+    onnx.save(parse("g (float[N] x) => (float[N] y) { y = Softmax(x) }"), "mixing.onnx")
+    assert "FAILED" in cli("validate mixing.onnx", status=1)
+
+
+def test_bench(tagger, cli):
+    facts = json.loads(cli("bench m.onnx --seconds 1 --threads 1 --json"))
+    assert list(facts["ms_per_batch"]) == ["portable", "native"]
+    assert facts["results_agree"]
+
+
+def test_info(tagger, cli):
+    facts = json.loads(cli("info m.onnx --json"))
+    kernels = {operator["name"]: operator["kernel"] for operator in facts["operators"]}
+    assert facts["inputs"] == {"x": "ragged int64[x_steps]"}
+    assert kernels["LSTM"].startswith("native (")
+    assert (kernels["Narrow"], kernels["Gather"]) == ("portable body", "onnxruntime")
+    assert "native" not in cli("info m.onnx --backend portable")
+    assert onnxseq.library_path() in run_program(sys.executable, "-m", "onnxseq", "info")
+
+
+def test_names_in_a_model_stay_text(tagger, cli):
+    model = parse("g (float[N] x) => (float[N] y) { y = Neg(x) }")
+    model.graph.input[0].name = model.graph.node[0].input[0] = "\x1b[2Jx"
+    onnx.save(model, "odd.onnx")
+    assert r"\x1b[2Jx" in cli("info odd.onnx")
+    assert "\x1b" not in cli("run odd.onnx absent\x1b", status=2)
+
+
+def test_export_from_a_factory_then_inline(tagger, cli, tmp_path):
+    (tmp_path / "my_nets.py").write_text(
+        "from onnxseq import nn\n"
+        "def make(): return nn.VariableLength(nn.Narrow(0, 0, -1)), ([[1, 2], [3]],)"
+    )
+    cli("export my_nets:make -o made.onnx")
+    cli("export made.onnx --inline -o plain.onnx")
+    assert onnx.load("made.onnx").functions
+    assert not onnx.load("plain.onnx").functions
+    assert cli("run plain.onnx in.jsonl") == LINES.replace("[", '{"y": [').replace("]", "]}")
