@@ -62,9 +62,7 @@ def show_speed(net: nn.Layer, model: object, encoded: list[np.ndarray]) -> None:
     times = time_interleaved({name: (run, batches) for name, run in runs.items()})
     words = np.mean([sum(map(len, batch)) for batch in batches])
     slots = np.mean([len(batch) * max(map(len, batch)) for batch in batches])
-    print(
-        f"Shuffled batches of {BATCH}, one thread. Padded, they are {1 - words / slots:.0%} padding.\n"
-    )
+    print(f"One thread, shuffled batches of {BATCH}: {1 - words / slots:.0%} padding if padded.\n")
     slowest = times["padded onnxruntime"]
     rows = [[name, f"{words / t:,.0f}", f"{slowest / t:.1f}x"] for name, t in times.items()]
     print(table(["", "words per second", "speed"], rows))

@@ -123,3 +123,11 @@ def test_a_saturated_state_does_not_cross_a_gap(cell, backend):
     batch = sequences([3000, 2900, 3, 2, 1], 2)
     got = onnxseq.Session(onnxseq.export(nn.VariableLength(layer), (batch,)), backend)(batch)
     assert_close(got[2:], to_numpy(run_packed(twin(cell, layer, 2, 3), batch[2:])[0]))
+
+
+def test_a_final_cell_outlasts_long_padding(backend):
+    layer, batch = nn.LSTM(2, 3, bidirectional=True, return_state=True), sequences([3, 5000], 2)
+    _, (_, c) = onnxseq.Session(onnxseq.export(nn.VariableLength(layer), (batch,)), backend)(batch)
+    assert_close(
+        c, to_numpy(run_packed(twin("LSTM", layer, 2, 3, bidirectional=True), batch)[1][1])
+    )

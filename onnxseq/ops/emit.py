@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import hashlib
+import itertools
 from collections.abc import Sequence
 from importlib.metadata import version
 from typing import Any
@@ -14,8 +15,9 @@ from onnx_ir.passes import common as passes
 from onnx_ir.traversal import RecursiveGraphIterator
 
 from onnxseq.errors import Error
+from onnxseq.ops.checks import failed_check
 from onnxseq.ops.definition import Operator
-from onnxseq.ops.graph import IR_VERSION, OPSET, Op, dims, dtype_of
+from onnxseq.ops.graph import IR_VERSION, OPSET, SHORTCUT, Op, dims, dtype_of
 
 _SINCE = "onnxseq.since"
 
@@ -81,8 +83,22 @@ def inline_bodies(model: onnx.ModelProto) -> onnx.ModelProto:
     """The same model without functions, for runtimes that load none."""
     inlined = ir.from_proto(model)
     passes.InlinePass()(inlined)
+    _drop_shortcuts(inlined.graph)
     tidy(inlined)
     return ir.to_proto(inlined)
+
+
+def _drop_shortcuts(graph: ir.Graph) -> None:
+    """OpenVINO can hand an If stale inputs, so only the general branch stays."""
+    for node in list(graph):
+        if node.op_type == "If" and node.attributes["then_branch"].value.name == SHORTCUT:
+            general = node.attributes["else_branch"].value
+            nodes, results = list(general), list(general.outputs)
+            general.outputs.clear()
+            general.remove(nodes)
+            ir.convenience.replace_nodes_and_values(
+                graph, node, [node], nodes, node.outputs, results
+            )
 
 
 def _attributes(operator: Operator) -> dict[str, Any]:
@@ -135,10 +151,7 @@ def _build_body(operator: Operator, inputs: Sequence[ir.Value | None]) -> ir.Fun
     if any(output.type is None or output.shape is None for output in body.outputs):
         _probe_outputs(operator, formals, body.outputs)
 
-    for node in RecursiveGraphIterator(body):
-        for value in node.outputs:
-            if node.graph is not body.graph:
-                value.shape = None  # In a subgraph it would be stored, with the caller's symbols.
+    _number_values(body)
 
     # A body is specialised to its attributes and input types, so equal text means equal meaning.
     text = ir.serde.serialize_function(body, create_value_info=False).SerializeToString()
@@ -168,6 +181,20 @@ def _probe_outputs(
         output.dtype = output.dtype or ir.DataType.from_numpy(result.dtype)
         if output.shape is None:
             output.shape = ir.Shape([None] * result.ndim)
+
+
+def _number_values(body: ir.Function) -> None:
+    """onnxruntime confuses a value in a body's subgraph with any namesake around the call."""
+    numbers = itertools.count()
+    for node in RecursiveGraphIterator(body):
+        if not failed_check(node.name or ""):
+            node.name = None
+        subgraphs = [a.value for a in node.attributes.values() if a.type == ir.AttributeType.GRAPH]
+        for value in (*node.outputs, *(x for graph in subgraphs for x in graph.inputs)):
+            value.name = f"{body.name}~{next(numbers)}"
+            if value.graph is not body.graph and not value.is_graph_input():
+                value.shape = None  # It would be stored, with the symbols of this one call.
+                value.type = value.type if value.is_graph_output() else None
 
 
 def _forget_shapes(body: ir.Function) -> None:

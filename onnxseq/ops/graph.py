@@ -10,6 +10,7 @@ import onnx_ir as ir
 
 OPSET = 21
 IR_VERSION = 10
+SHORTCUT = "onnxseq shortcut"
 TO_THE_END = np.iinfo(np.int64).max
 
 FLOAT, INT64, BOOL = ir.DataType.FLOAT, ir.DataType.INT64, ir.DataType.BOOL
@@ -98,13 +99,13 @@ def take_or_zero(op: Op, x: ir.Value, indices: ir.Value) -> ir.Value:
     return shaped(taken, [*dims(indices), *dims(x)[1:]])
 
 
-def choose(
+def shortcut(
     op: Op,
     condition: ir.Value,
-    then: Callable[[Op], Sequence[ir.Value]],
-    otherwise: Callable[[Op], Sequence[ir.Value]],
+    quick: Callable[[Op], Sequence[ir.Value]],
+    general: Callable[[Op], Sequence[ir.Value]],
 ) -> list[ir.Value]:
-    """An If node. Each branch is given the builder of its own graph."""
+    """An If whose `general` branch is always right. Each gets the builder of its own graph."""
 
     def branch(trace: Callable[[Op], Sequence[ir.Value]]) -> ir.Graph:
         imports = dict(op.builder.graph.opset_imports)
@@ -112,7 +113,8 @@ def choose(
         graph.outputs.extend(trace(type(op.builder)(graph, parent=op.builder).op))
         return graph
 
-    first, second = branch(then), branch(otherwise)
+    first, second = branch(quick), branch(general)
+    first.name = SHORTCUT
     results = op.If(condition, then_branch=first, else_branch=second, _outputs=len(first.outputs))
     results = [results] if isinstance(results, ir.Value) else list(results)
     for result, output in zip(results, first.outputs, strict=True):

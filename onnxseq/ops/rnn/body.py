@@ -7,6 +7,7 @@ zero between them. What that cannot express (a given state, a final cell, relu) 
 from __future__ import annotations
 
 import copy
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -17,7 +18,6 @@ from onnxseq.ops.graph import (
     FLOAT,
     TO_THE_END,
     Op,
-    choose,
     constant,
     count_to,
     dims,
@@ -25,6 +25,7 @@ from onnxseq.ops.graph import (
     largest,
     reshape,
     shaped,
+    shortcut,
     size,
     take_or_zero,
     vector,
@@ -55,7 +56,7 @@ class Body:
         op, layer, inputs, sizes = self.op, self.layer, self.inputs, self.sizes
         total, longest = size(op, inputs.x), largest(op, self.lengths, 1)
         is_full = op.Equal(op.Mul(op.Max(size(op, self.lengths), 1), longest), total)
-        y, *final_c = choose(
+        y, *final_c = shortcut(
             op,
             is_full,
             lambda op: self._within(op)._full(longest),
@@ -83,7 +84,7 @@ class Body:
         op = self.op
         x, W, states = self._operands()
         x = op.Reshape(x, vector(op, -1, steps, size(op, x, 1)))
-        y, final_c = self._standard(op.Transpose(x, perm=[1, 0, 2]), W, None, *states)
+        y, final_c = self._standard(op.Transpose(x, perm=[1, 0, 2]), W, states)
         h = op.Reshape(op.Transpose(y, perm=[2, 0, 1, 3]), [-1, self.directions, self.sizes.hidden])
         return [self._project(h), *final_c]
 
@@ -103,20 +104,14 @@ class Body:
         op = self.op
         layout = shared_rows(op, self.lengths)
         sources = layout.sources(op, usable=finite)
-        gaps = op.Unsqueeze(op.Cast(op.Less(sources, 0), to=FLOAT), [2])
-        channels, weights = self._resets(gaps)
+        channels, weights = self._resets(_gaps(op, sources))
         x = op.Concat(take_or_zero(op, self.inputs.x, sources), *channels, axis=2)
         y, _ = self._standard(x, op.Concat(self.inputs.W, *weights, axis=2))
         return self._real_steps(y, layout)
 
     def _resets(self, gaps: ir.Value) -> tuple[list[ir.Value], list[ir.Value]]:
         """Input channels that leave the state at zero after a gap, and their weights."""
-        op, hidden, count, B = self.op, self.sizes.hidden, self.directions, self.inputs.B
-
-        def column(*per_gate: float) -> ir.Value:
-            values = np.repeat(per_gate, hidden)[np.newaxis, :, np.newaxis]
-            return constant(op, values.repeat(count, 0), FLOAT)
-
+        op, hidden, column, B = self.op, self.sizes.hidden, self._column, self.inputs.B
         if self.layer.cell == "LSTM":
             return [gaps], [column(_SHUT, _SHUT, _SHUT, 0)]
         if self.layer.cell == "GRU":
@@ -139,17 +134,28 @@ class Body:
         return channels, weights
 
     def _padded(self) -> list[ir.Value]:
-        op, batch = self.op, size(self.op, self.lengths)
-        layout = one_row_each(op, self.lengths)
+        """Each direction runs forward on its own order of steps, with the padding after them.
+
+        That needs no `sequence_lens`, which OpenVINO ignores.
+        """
+        op, batch, hidden = self.op, size(self.op, self.lengths), self.sizes.hidden
         x, W, states = self._operands()
-        # An empty batch gets one row, and an empty sequence one step. Neither is read.
-        spare = op.Sub(layout.rows, batch)
-        lengths = op.Cast(
-            op.Max(op.Pad(self.lengths, vector(op, 0, spare)), 1), to=ir.DataType.INT32
-        )
-        states = [state and op.Pad(state, vector(op, 0, 0, 0, 0, spare, 0)) for state in states]
-        y, final_c = self._standard(take_or_zero(op, x, layout.sources(op)), W, lengths, *states)
-        return [self._real_steps(y, layout), *(op.Slice(c, [0], batch, [1]) for c in final_c)]
+        if self._wants_cell:  # In the padding, one more channel holds the cell as it is.
+            W = op.Concat(W, self._column(_SHUT, 0, -_SHUT, 0), axis=2)
+        outputs, cells = [], []
+        for d, reverse in enumerate(self.layer.reversals):
+            layout = one_row_each(op, self.lengths, reverse)
+            sources = layout.sources(op)
+            steps = take_or_zero(op, x, sources)
+            if self._wants_cell:
+                steps = op.Concat(steps, _gaps(op, sources), axis=2)
+            spare = vector(op, 0, 0, 0, 0, op.Sub(layout.rows, batch), 0)  # of an empty batch
+            padded = [state and op.Pad(state, spare) for state in states]
+            y, final_c = self._standard(steps, W, padded, only=d)
+            outputs.append(op.Gather(op.Reshape(y, [-1, 1, hidden]), layout.slots(op)))
+            cells += [op.Slice(c, [0], batch, [1]) for c in final_c]
+        y = self._project(op.Concat(*outputs, axis=1))
+        return [y, op.Concat(*cells, axis=0)] if cells else [y]
 
     def _operands(self) -> tuple[ir.Value, ir.Value, list[ir.Value | None]]:
         """The input, its weights and the initial states for a standard operator."""
@@ -173,24 +179,36 @@ class Body:
     def _only(self, direction: int) -> ir.Value:
         return constant(self.op, np.eye(self.directions)[direction].reshape(-1, 1, 1), FLOAT)
 
+    def _column(self, *per_gate: float) -> ir.Value:
+        """The weights of one more input channel."""
+        values = np.repeat(per_gate, self.sizes.hidden)[np.newaxis, :, np.newaxis]
+        return constant(self.op, values.repeat(self.directions, 0), FLOAT)
+
     def _standard(
-        self, x: ir.Value, W: ir.Value, *rest: ir.Value | None
+        self,
+        x: ir.Value,
+        W: ir.Value,
+        states: Sequence[ir.Value | None] = (),
+        only: int | None = None,
     ) -> tuple[ir.Value, list[ir.Value]]:
-        """Every step's output, and the final cell if that is wanted."""
+        """Every step's output, and the final cell if wanted. `only` runs one direction, forward."""
         op, layer, inputs = self.op, self.layer, self.inputs
         R = inputs.R if inputs.P is None else op.MatMul(inputs.R, inputs.P)
+        operands = [W, R, inputs.B, None, *states]
+        if only is not None and self.directions > 1:
+            operands = [a and op.Slice(a, [only], [only + 1], [0]) for a in operands]
         attributes: dict[str, Any] = {
             "hidden_size": self.sizes.hidden,
-            "direction": layer.direction,
+            "direction": layer.direction if only is None else "forward",
         }
         if layer.cell == "GRU":
             attributes["linear_before_reset"] = int(self.reset_after)
         if self.relu:
-            attributes["activations"] = ["Relu"] * self.directions
+            attributes["activations"] = ["Relu"] * (self.directions if only is None else 1)
         node = getattr(op, layer.cell)
         if not self._wants_cell:
-            return node(x, W, R, inputs.B, *rest, **attributes), []
-        y, _, final_c = node(x, W, R, inputs.B, *rest, _outputs=3, **attributes)
+            return node(x, *operands, **attributes), []
+        y, _, final_c = node(x, *operands, _outputs=3, **attributes)
         return y, [final_c]
 
     def _real_steps(self, y: ir.Value, layout: Layout) -> ir.Value:
@@ -223,6 +241,10 @@ class Body:
         initial = full(op, vector(op, 1), 0, FLOAT) if initial is None else initial
         shape = [self.directions, *dims(self.lengths), width]
         return shaped(op.Where(has_steps, final, initial), shape)
+
+
+def _gaps(op: Op, sources: ir.Value) -> ir.Value:
+    return op.Unsqueeze(op.Cast(op.Less(sources, 0), to=FLOAT), [2])
 
 
 def checked_batch(op: Op, layer: Recurrent, inputs: Inputs[ir.Value]) -> ir.Value:

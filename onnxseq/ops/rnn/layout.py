@@ -33,9 +33,12 @@ class Layout:
     times: ir.Value  # of each real step
     owners: ir.Value  # the row of each real step
 
+    def slots(self, op: Op) -> ir.Value:
+        return op.Add(op.Mul(self.times, self.rows), self.owners)
+
     def sources(self, op: Op, usable: ir.Value | None = None) -> ir.Value:
         """For each slot, the step that fills it, or -1. Steps that are not `usable` fill none."""
-        slots = op.Add(op.Mul(self.times, self.rows), self.owners)
+        slots = self.slots(op)
         steps = count_to(op, op.Shape(slots))
         if usable is not None:
             steps = op.Where(usable, steps, -1)
@@ -45,10 +48,13 @@ class Layout:
         return reshape(op, filled, vector(op, self.steps, self.rows), [None, None])
 
 
-def one_row_each(op: Op, lengths: ir.Value) -> Layout:
+def one_row_each(op: Op, lengths: ir.Value, reverse: bool) -> Layout:
     owners = segments.owners_of(op, lengths)
-    starts = op.Gather(segments.starts_of(op, lengths), owners)
-    times = op.Sub(count_to(op, op.Shape(owners)), starts)
+    steps = count_to(op, op.Shape(owners))
+    if reverse:
+        times = op.Sub(op.Gather(segments.last_steps(op, lengths), owners), steps)
+    else:
+        times = op.Sub(steps, op.Gather(segments.starts_of(op, lengths), owners))
     return Layout(largest(op, lengths, 1), op.Max(size(op, lengths), 1), times, owners)
 
 
@@ -64,7 +70,7 @@ def shared_rows(op: Op, lengths: ir.Value) -> Layout:
     )  # The 0 keeps every vector non-empty.
     count = op.Add(batch, 1)
     spans, order = op.TopK(spans, count, _outputs=2)
-    total, longest = segments.total_of(op, spans), op.Max(op.Slice(spans, [0], [1]), 2)
+    total, longest = segments.total_of(op, spans), op.Max(op.Gather(spans, [0]), 2)
     rows = op.Max(op.Div(total, longest), 1)
     rows = op.Sub(
         rows, op.Mul(op.Mod(rows, _ROWS_PER_TILE), _flag(op, op.Greater(rows, _ROWS_PER_TILE)))
@@ -106,7 +112,7 @@ def _pour(
     """
     amount, starts = segments.total_of(op, spans), segments.starts_of(op, spans)
     room = op.CumSum(op.Max(op.Sub(level, loads), 0), 0)
-    limits = op.Div(op.Mul(room, amount), op.Max(op.Slice(room, [-1], [TO_THE_END]), 1))
+    limits = op.Div(op.Mul(room, amount), op.Max(op.Gather(room, [-1]), 1))
     # A span goes to the row whose share holds its middle.
     ones = full(op, op.Shape(loads), 1, INT64)
     passed = op.ScatterElements(
