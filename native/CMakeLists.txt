@@ -37,10 +37,9 @@ if(ONNXSEQ_WERROR)
   add_compile_options(-Werror)
 endif()
 
-add_library(onnxseq SHARED
-  kernels/dispatch.cpp kernels/matrix.cpp kernels/plan.cpp kernels/rnn.cpp
-  kernels/rnn_weights.cpp kernels/schedule.cpp
-  ort/boundary.cpp ort/library.cpp ort/plan_op.cpp ort/rnn_inputs.cpp ort/rnn_op.cpp)
+file(GLOB sources CONFIGURE_DEPENDS kernels/*.cpp ort/*.cpp)
+file(GLOB isa_sources CONFIGURE_DEPENDS kernels/isa/*.cpp)
+add_library(onnxseq SHARED ${sources})
 find_package(Threads REQUIRED)
 target_link_libraries(onnxseq PRIVATE Threads::Threads)
 if(CMAKE_SYSTEM_NAME STREQUAL "Linux")
@@ -49,7 +48,7 @@ if(CMAKE_SYSTEM_NAME STREQUAL "Linux")
 endif()
 
 function(add_microkernels isa lanes registers)
-  add_library(microkernels_${isa} OBJECT kernels/microkernels.cpp)
+  add_library(microkernels_${isa} OBJECT ${isa_sources})
   target_compile_definitions(microkernels_${isa} PRIVATE
     ONNXSEQ_ISA=${isa} ONNXSEQ_LANES=${lanes} ONNXSEQ_REGISTERS=${registers})
   target_compile_options(microkernels_${isa} PRIVATE -ffp-contract=fast ${ARGN})

@@ -3,7 +3,7 @@
 from importlib.metadata import version
 
 from onnxseq import nn
-from onnxseq.api import export
+from onnxseq.api.export import export
 from onnxseq.checking.validate import validate
 from onnxseq.errors import Error
 from onnxseq.ops.definition import operator

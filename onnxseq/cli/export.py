@@ -14,7 +14,7 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from onnxseq import api
+from onnxseq.api.export import export
 from onnxseq.cli import common
 from onnxseq.errors import Error, printable
 
@@ -33,7 +33,7 @@ def main(options: argparse.Namespace) -> int:
         source, args = _call_factory(options.source)
     else:
         source, args = options.source, None
-    api.export(source, args, options.output, inline=options.inline)
+    export(source, args, options.output, inline=options.inline)
     common.show(
         options, {"output": options.output}, f"checked and wrote {printable(options.output)}"
     )

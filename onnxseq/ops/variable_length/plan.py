@@ -89,7 +89,7 @@ class Plan(Operator):
         nothing = constant(op, [], INT64)
         start = (full(op, batch, 0, INT64), nothing, nothing)
         go = _more_waiting(op, queue, vector(op, 0))
-        _, rows, offsets = op.Loop(None, go, *start, body=body, _outputs=3)
+        _, rows, offsets = op.Loop(op.Squeeze(batch), go, *start, body=body, _outputs=3)
 
         placed = op.Slice(order, [0], op.Shape(rows))
         rows = op.ScatterElements(full(op, batch, -1, INT64), placed, rows)

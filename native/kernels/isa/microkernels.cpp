@@ -1,6 +1,6 @@
 // Compiled once per instruction set: see add_microkernels in CMakeLists.txt.
-#include "kernels/cells.h"
-#include "kernels/multiply.h"
+#include "kernels/isa/cells.h"
+#include "kernels/isa/multiply.h"
 
 #define ONNXSEQ_QUOTE(text) #text
 #define ONNXSEQ_NAME(macro) ONNXSEQ_QUOTE(macro)

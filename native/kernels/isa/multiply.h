@@ -1,7 +1,7 @@
 // Matrix products on repacked weights, in tiles sized to the register file.
 #pragma once
 
-#include "kernels/simd.h"
+#include "kernels/isa/simd.h"
 
 namespace onnxseq {
 namespace {

@@ -1,4 +1,4 @@
-"""The functions that write models: dispatch on the source, check the result, write it."""
+"""`export`."""
 
 from __future__ import annotations
 
@@ -7,11 +7,12 @@ from typing import Any
 
 import onnx
 
-from onnxseq.checking.validate import CheckFailed, verify
+from onnxseq.api.writing import write_model
+from onnxseq.checking.validate import verify
 from onnxseq.nn.build import build
 from onnxseq.nn.custom import as_layer
 from onnxseq.ops.emit import inline_bodies
-from onnxseq.runtime.files import PathLike, atomic_write, read_model, serialize
+from onnxseq.runtime.files import PathLike, read_model
 
 
 def export(
@@ -38,15 +39,3 @@ def export(
     if path is not None:
         write_model(model, path)
     return model
-
-
-def write_model(model: onnx.ModelProto, path: PathLike) -> None:
-    content = serialize(model)
-    try:
-        onnx.checker.check_model(content, full_check=True)
-    except (onnx.checker.ValidationError, onnx.shape_inference.InferenceError) as error:
-        raise CheckFailed(
-            f"{path} was not written, because onnx's checker fails: {error}"
-        ) from None
-    with atomic_write(path) as file:
-        file.write(content)

@@ -1,6 +1,6 @@
 // A vector of ONNXSEQ_LANES floats, on the compiler's generic vector types.
 //
-// This file, multiply.h and cells.h are compiled with different flags for each instruction set.
+// The files in this folder are compiled with different flags for each instruction set.
 // They stay in an unnamed namespace and use no library templates, or the linker could hand an
 // AVX-512 copy of a shared function to a processor that lacks it.
 #pragma once

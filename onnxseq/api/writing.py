@@ -1,0 +1,20 @@
+"""The last step of every function that writes a model."""
+
+from __future__ import annotations
+
+import onnx
+
+from onnxseq.checking.validate import CheckFailed
+from onnxseq.runtime.files import PathLike, atomic_write, serialize
+
+
+def write_model(model: onnx.ModelProto, path: PathLike) -> None:
+    content = serialize(model)
+    try:
+        onnx.checker.check_model(content, full_check=True)
+    except (onnx.checker.ValidationError, onnx.shape_inference.InferenceError) as error:
+        raise CheckFailed(
+            f"{path} was not written, because onnx's checker fails: {error}"
+        ) from None
+    with atomic_write(path) as file:
+        file.write(content)
