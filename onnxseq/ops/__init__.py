@@ -1,5 +1,21 @@
 """The operators. Importing this package registers all that are built in."""
 
-from onnxseq.ops import narrow, narrow_table, padding_reshape, replicate, rnn, variable_length
+from onnxseq.ops import (
+    attention,
+    narrow,
+    narrow_table,
+    padding_reshape,
+    replicate,
+    rnn,
+    variable_length,
+)
 
-__all__ = ["narrow", "narrow_table", "padding_reshape", "replicate", "rnn", "variable_length"]
+__all__ = [
+    "attention",
+    "narrow",
+    "narrow_table",
+    "padding_reshape",
+    "replicate",
+    "rnn",
+    "variable_length",
+]

@@ -1,0 +1,32 @@
+// Multi-head attention within each sequence of a ragged batch.
+#pragma once
+
+#include <cstdint>
+
+#include "kernels/threads.h"
+
+namespace onnxseq {
+
+// A padded tensor that is added to the scores. A stride of 0 broadcasts.
+struct AttentionBias {
+  const float* values = nullptr;
+  const int64_t* positions = nullptr;  // of each step, along the query and key axes
+  Size sequence_stride = 0, head_stride = 0, query_stride = 0;
+};
+
+struct AttentionCall {
+  Size batch, heads, head_size;
+  float scale;
+  const int64_t* lengths;
+  const float *q, *k, *v;  // [total steps, heads * head_size], like y
+  AttentionBias bias;
+  float* y;
+};
+
+void attend(const Microkernels& micro, const AttentionCall& call, Threads& threads);
+
+// Turns `scale * scores + bias` into weights that are not yet divided by their sum, and returns
+// one over that sum, or 0 if every score is -inf. `count` is a multiple of Microkernels::lanes.
+using Softmax = float (*)(float* scores, const float* bias, float scale, Size count);
+
+}  // namespace onnxseq
