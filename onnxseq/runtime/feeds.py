@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+from collections import namedtuple
 from collections.abc import Mapping, Sequence
+from functools import cache
 from typing import Any
 
 import numpy as np
 
 from onnxseq.errors import InputError
 from onnxseq.ragged import Ragged, as_array, describe, unchecked
-from onnxseq.runtime.signature import Port, Signature, Tree, leaves
+from onnxseq.runtime.signature import Fixed, Named, Port, Signature, Tree, leaves
 
 Feeds = dict[str, Any]
 
@@ -21,7 +23,10 @@ def flatten(signature: Signature, args: Sequence[Any], named: Mapping[str, Any] 
         for tree, value in zip(signature.inputs, args, strict=True):
             _add(feeds, tree, value)
         return feeds
-    remaining = {port.name: port for port in leaves(signature.inputs[len(args) :])}
+    remaining: dict[str, Tree] = {}
+    for position, tree in list(enumerate(signature.inputs))[len(args) :]:
+        keyword = signature.inputs.names[position] if isinstance(signature.inputs, Named) else ""
+        remaining |= {keyword: tree} if keyword in named else {p.name: p for p in leaves(tree)}
     if len(args) > len(signature.inputs) or remaining.keys() != named.keys():
         names = ", ".join(port.name for port in leaves(signature.inputs))
         raise InputError(
@@ -30,17 +35,28 @@ def flatten(signature: Signature, args: Sequence[Any], named: Mapping[str, Any] 
         )
     for tree, value in zip(signature.inputs, args, strict=False):
         _add(feeds, tree, value)
-    for name, port in remaining.items():
-        _add(feeds, port, named[name])
+    for name, tree in remaining.items():
+        _add(feeds, tree, named[name])
     return feeds
 
 
 def unflatten(tree: Tree, tensors: Mapping[str, Any]) -> Any:
-    if not isinstance(tree, Port):
-        return tuple(unflatten(entry, tensors) for entry in tree)
-    return (
-        unchecked(tensors[tree.name], tensors[tree.lengths]) if tree.ragged else tensors[tree.name]
-    )
+    if isinstance(tree, Port):
+        values = tensors[tree.name]
+        return unchecked(values, tensors[tree.lengths]) if tree.ragged else values
+    if isinstance(tree, Fixed):
+        return tree.value
+    entries = tuple(unflatten(entry, tensors) for entry in tree)
+    if not isinstance(tree, Named):
+        return entries
+    if tree.is_tuple:
+        return _tuple_type(tree.names)(*entries)
+    return dict(zip(tree.names, entries, strict=True))
+
+
+@cache
+def _tuple_type(names: tuple[str, ...]) -> Any:
+    return namedtuple("Outputs", names, rename=True)
 
 
 def check_feeds(signature: Signature, feeds: Mapping[str, Any]) -> None:
@@ -101,7 +117,18 @@ def convert(port: Port, array: np.ndarray) -> np.ndarray:
 
 
 def _add(feeds: Feeds, tree: Tree, value: Any) -> None:
-    if not isinstance(tree, Port):
+    if isinstance(tree, Fixed):
+        if not (np.isscalar(value) or value is None) or value != tree.value:
+            got = repr(value) if np.isscalar(value) or value is None else type(value).__name__
+            raise InputError(f"expected {tree.value!r}, which was built in at export, got {got}")
+    elif isinstance(tree, Named) and isinstance(value, Mapping):
+        entries = dict(zip(tree.names, tree, strict=True))
+        needed = {name for name, entry in entries.items() if not isinstance(entry, Fixed)}
+        if not needed <= value.keys() <= entries.keys():
+            raise InputError(f"expected a dict with the keys {list(entries)}, got {list(value)}")
+        for name, item in value.items():
+            _add(feeds, entries[name], item)
+    elif not isinstance(tree, Port):
         if not isinstance(value, tuple | list | Ragged) or len(value) != len(tree):
             names = ", ".join(port.name for port in leaves(tree))
             got = f"{len(value)}" if isinstance(value, tuple | list) else type(value).__name__

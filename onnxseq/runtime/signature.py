@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -47,6 +47,31 @@ class Port:
 Tree = Port | tuple["Tree", ...]
 
 
+class Named(tuple[Tree, ...]):
+    """A table whose entries have names: a dict, or with `is_tuple` a named tuple."""
+
+    names: tuple[str, ...]
+    is_tuple: bool
+
+    @classmethod
+    def of(cls, entries: Mapping[str, Tree], is_tuple: bool = False) -> Named:
+        table = cls(entries.values())
+        table.names, table.is_tuple = tuple(entries), is_tuple
+        return table
+
+
+class Fixed(tuple[Tree, ...]):
+    """A Python value, such as None or a flag, that was built in. It is a table of no tensors."""
+
+    value: Any
+
+    @classmethod
+    def of(cls, value: Any) -> Fixed:
+        fixed = cls()
+        fixed.value = value
+        return fixed
+
+
 def leaves(tree: Tree) -> Iterator[Port]:
     if isinstance(tree, Port):
         yield tree
@@ -77,7 +102,7 @@ class Signature:
         ours = bool(stored) or any(n.domain.startswith("onnxseq.") for n in walk(graph.node))
         given = _restore(stored.get("inputs"), inputs)
         returned = _restore(stored.get("outputs"), outputs)
-        built_here = given is not None and returned is not None
+        built_here = given is not None and returned is not None and not stored.get("foreign")
         if returned is None:
             paired = _pair(outputs, ours)
             returned = paired[0] if len(paired) == 1 else paired
@@ -96,12 +121,24 @@ class Signature:
 
 
 def to_metadata(
-    inputs: Tree, outputs: Tree, mixes_batch: bool, ample_sizes: dict[str, int]
+    inputs: Tree,
+    outputs: Tree,
+    mixes_batch: bool,
+    ample_sizes: dict[str, int],
+    *,
+    foreign: bool = False,
 ) -> dict[str, str]:
+    """A `foreign` graph was not built from our layers, so it may take padding and lengths."""
+
     def encode(tree: Tree) -> Any:
         if isinstance(tree, Port):
             return {"ragged": tree.name} if tree.ragged else tree.name
-        return [encode(entry) for entry in tree]
+        if isinstance(tree, Fixed):
+            return {"fixed": tree.value}
+        entries = [encode(entry) for entry in tree]
+        if isinstance(tree, Named):
+            return {"tuple" if tree.is_tuple else "dict": entries, "names": tree.names}
+        return entries
 
     stored = {
         "version": FORMAT_VERSION,
@@ -109,6 +146,7 @@ def to_metadata(
         "outputs": encode(outputs),
         "mixes_batch": mixes_batch,
         "ample_sizes": ample_sizes,
+        **({"foreign": True} if foreign else {}),
     }
     return {METADATA_KEY: json.dumps(stored, separators=(",", ":"))}
 
@@ -138,11 +176,19 @@ def _restore(stored: Any, ports: Sequence[Port]) -> Tree | None:
             raise Error(f"the model's tables nest more than {MAX_TABLE_DEPTH} deep")
         if isinstance(entry, list):
             return tuple(decode(item, depth + 1) for item in entry)
-        return _as_ragged(by_name[entry["ragged"]]) if isinstance(entry, dict) else by_name[entry]
+        if not isinstance(entry, dict):
+            return by_name[entry]
+        if "fixed" in entry:
+            return Fixed.of(entry["fixed"])
+        if "names" in entry:
+            items = [decode(item, depth + 1) for item in entry.get("tuple", entry.get("dict"))]
+            named = dict(zip(map(str, entry["names"]), items, strict=True))
+            return Named.of(named, "tuple" in entry)
+        return _as_ragged(by_name[entry["ragged"]])
 
     try:
         tree = decode(stored, 0)
-    except (KeyError, TypeError):
+    except (KeyError, TypeError, ValueError):
         return None
     names = [name for port in leaves(tree) for name in port.names]
     # A graph cannot be without outputs, so an empty table leaves a placeholder.

@@ -1,0 +1,1 @@
+"""PyTorch modules to ONNX. Importing any module here imports torch."""

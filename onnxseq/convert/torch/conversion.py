@@ -1,0 +1,86 @@
+"""From a module and an example to a model that is known to agree with it."""
+
+from __future__ import annotations
+
+import threading
+import warnings
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import onnx
+import torch
+
+from onnxseq.checking.validate import CheckFailed
+from onnxseq.convert.torch import internals, user_code
+from onnxseq.convert.torch.arguments import Call, Value, as_numpy
+from onnxseq.convert.torch.axes import Run, find_axes
+from onnxseq.convert.torch.comparing import Case, first_failure, make_cases
+from onnxseq.convert.torch.evaluating import as_float32_on_cpu, checking_packed_sizes, evaluating
+from onnxseq.convert.torch.finishing import finish
+from onnxseq.convert.torch.trace import Trace, trace
+from onnxseq.errors import Error
+
+_ONE_AT_A_TIME = threading.RLock()  # The stand-ins are process-wide.
+
+
+def convert(module: torch.nn.Module, args: Any, kwargs: Any) -> tuple[onnx.ModelProto, list[Case]]:
+    """The model, and the cases on which it agrees with the module."""
+    internals.check_version()
+    module, name = as_float32_on_cpu(module), type(module).__name__
+    with _ONE_AT_A_TIME, evaluating(module) as reset:
+        call = Call(module, args, kwargs)
+        run = _runner(module, call, reset)
+        try:
+            namespaces = user_code.namespaces_run_by(lambda: run([x.example for x in call.inputs]))
+        except Error:
+            raise
+        except Exception as error:
+            place = f", at {line}" if (line := user_code.line_of(error)) else ""
+            raise Error(f"{name} fails on the example{place}: {error}") from error
+        axes = find_axes(run, call.inputs)
+        # A list that cannot grow, such as [h, c], is a table and not a batch.
+        lists = [(i, x.name) for i, x in enumerate(call.inputs) if x.form == "list"]
+        if tables := [key for i, key in lists if (i, 0) not in axes.symbols()]:
+            call = Call(module, args, kwargs, tables)
+            run = _runner(module, call, reset)
+            axes = find_axes(run, call.inputs)
+        if not axes.symbols():
+            message = f"{name} ran on no other sizes than the example's, so the model's are fixed"
+            warnings.warn(message, stacklevel=4)
+        traced = trace(module, call, axes, namespaces)
+        reset()
+        cases = make_cases(run, call, axes, traced.assumptions)
+    model = finish(traced, call, axes)
+    if failure := first_failure(model, cases):
+        case, problem = failure
+        raise CheckFailed(
+            f"cannot export {name} faithfully: for {case}, {problem}. {_suspect(case, traced)}"
+        )
+    return model, cases
+
+
+def _runner(module: torch.nn.Module, call: Call, reset: Callable[[], None]) -> Run:
+    def run(values: Sequence[Value]) -> Any:
+        arguments = [x.as_argument(value) for x, value in zip(call.inputs, values, strict=True)]
+        try:
+            with checking_packed_sizes(), warnings.catch_warnings():
+                warnings.simplefilter("ignore")
+                return as_numpy(call.apply(module, arguments))
+        finally:
+            reset()
+
+    return run
+
+
+def _suspect(case: Case, traced: Trace) -> str:
+    if traced.loops:
+        return (
+            f"{' or '.join(dict.fromkeys(traced.loops))} goes through a list of sequences, which "
+            "exports only if each step is treated alike. Use pad_sequence or pack_sequence first"
+        )
+    if places := [assumption.place for assumption in case.breaks if assumption.place]:
+        return (
+            f"{' or '.join(list(dict.fromkeys(places))[:3])} takes another path at this size. "
+            "Use the same operations for every size, with torch.where or a mask"
+        )
+    return "Look for random numbers, and for values that pass through Python or numpy"

@@ -1,0 +1,104 @@
+"""Borrows a module for inference, and gives it and PyTorch back as they were."""
+
+from __future__ import annotations
+
+import copy
+import random
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import numpy as np
+import torch
+from torch.nn.utils import rnn
+
+from onnxseq.convert.torch import internals
+from onnxseq.errors import Error
+
+
+def as_float32_on_cpu(module: torch.nn.Module) -> torch.nn.Module:
+    name, tensors = type(module).__name__, [*module.parameters(), *module.buffers()]
+    if any(isinstance(part, torch.jit.ScriptModule) for part in module.modules()):
+        raise Error(f"cannot export {name}: expected a module in Python, got TorchScript")
+    if any(map(torch.nn.parameter.is_lazy, tensors)) or any(x.is_meta for x in tensors):
+        raise Error(f"cannot export {name}: some of its weights have no values yet")
+    types = {weight.dtype for weight in module.parameters()}
+    if types & {torch.float16, torch.bfloat16}:
+        raise Error(f"cannot export {name}: expected float32 weights. Call .float() on it first")
+    if torch.float64 in types:
+        warnings.warn(f"{name} has float64 weights, which are exported as float32", stacklevel=5)
+    elif all(x.device.type == "cpu" for x in tensors):
+        return module
+    return copy.deepcopy(module).cpu().float()
+
+
+@contextmanager
+def evaluating(module: torch.nn.Module) -> Iterator[Callable[[], None]]:
+    """Yields a function that undoes what a call has left in the module, such as a last state."""
+    before = _snapshot(module)
+    generators = random.getstate(), np.random.get_state()
+    fast_path = torch.backends.mha.get_fastpath_enabled()
+    try:
+        module.eval()
+        # It is never traced, and it gives other values at padded positions.
+        torch.backends.mha.set_fastpath_enabled(False)
+        with torch.random.fork_rng(devices=[]), torch.inference_mode(False), torch.no_grad():
+            yield _snapshot(module)
+    finally:
+        before()
+        torch.backends.mha.set_fastpath_enabled(fast_path)
+        random.setstate(generators[0])
+        np.random.set_state(generators[1])
+
+
+@contextmanager
+def checking_packed_sizes() -> Iterator[None]:
+    """PyTorch trusts the sizes around a PackedSequence, and wrong ones can corrupt its memory."""
+
+    def check_pack(input: Any, lengths: Any, batch_first: bool = False, *_: Any, **__: Any) -> None:
+        steps, rows = input.shape[1::-1] if batch_first else input.shape[:2]
+        if len(lengths) != rows or max(lengths) > steps:
+            raise ValueError(f"expected {rows} lengths of at most {steps}")
+
+    def check_rows(sequence: Any, *_: Any, **__: Any) -> None:
+        if len(sequence.data) != (rows := int(sequence.batch_sizes.sum())):
+            raise ValueError(f"expected a PackedSequence with {rows} rows of data")
+
+    def check_layer(layer: Any, input: Any, hx: Any = None) -> None:
+        if isinstance(input, rnn.PackedSequence):
+            check_rows(input)
+            layer.check_input(input.data, input.batch_sizes)
+            if hx is not None:
+                layer.check_forward_args(input.data, hx, input.batch_sizes)
+
+    def precede(function: Any, check: Any) -> None:
+        def checked(*args: Any, **kwargs: Any) -> Any:
+            check(*args, **kwargs)
+            return original(*args, **kwargs)
+
+        original = stack.enter_context(internals.redirected(function, checked))
+
+    with ExitStack() as stack:
+        precede(rnn.pack_padded_sequence, check_pack)
+        precede(rnn.pad_packed_sequence, check_rows)
+        for layer in (torch.nn.LSTM, torch.nn.GRU, torch.nn.RNN):
+            precede(layer.forward, check_layer)
+        yield
+
+
+def _snapshot(module: torch.nn.Module) -> Callable[[], None]:
+    attributes = [vars(part) for part in module.modules()]
+    inner = [x for own in attributes for x in own.values() if type(x) in (dict, list)]
+    containers = [(x, copy.copy(x)) for x in (*attributes, *inner)]
+    buffers = [(x, x.clone()) for x in module.buffers()]
+
+    def restore() -> None:
+        for container, saved in containers:
+            container.clear()
+            (container.update if isinstance(container, dict) else container.extend)(saved)
+        for buffer, saved in buffers:
+            if not torch.equal(buffer, saved):
+                buffer.detach().copy_(saved)
+
+    return restore

@@ -1,0 +1,75 @@
+"""Tells the module's own code from PyTorch's and ours, to name its lines in errors."""
+
+from __future__ import annotations
+
+import linecache
+import re
+import sys
+import traceback
+from collections.abc import Callable, Iterable
+from types import FrameType
+from typing import Any
+
+_LIBRARIES = {"torch", "numpy", "sympy", "mpmath", "onnxseq", "onnxscript", "onnx_ir", "onnx"}
+_LIBRARIES |= sys.stdlib_module_names
+
+
+def namespaces_run_by(call: Callable[[], Any]) -> list[dict[str, Any]]:
+    """The globals of the user's functions that `call` runs."""
+    found: dict[int, dict[str, Any]] = {}
+
+    def note(frame: FrameType, event: str, _: Any) -> None:
+        if event == "call" and _is_users(frame):
+            found[id(frame.f_globals)] = frame.f_globals
+
+    before = sys.getprofile()
+    # A profiler written in C cannot be put back from here.
+    sys.setprofile(note)
+    try:
+        call()
+    finally:
+        sys.setprofile(before if callable(before) else None)
+    return list(found.values())
+
+
+def current_line() -> str | None:
+    """The innermost line of the module's code that is running."""
+    frames = []
+    for frame, line in traceback.walk_stack(sys._getframe()):
+        if frame.f_globals.get("__name__") == "onnxseq.convert.torch.arguments":
+            return _first_line(frames)  # Beyond it lies the caller of `export`.
+        frames.append((frame, line))
+    return None
+
+
+def line_of(error: BaseException | None) -> str | None:
+    """The innermost line of the module's code that `error`, or its cause, came through."""
+    while error is not None:
+        if line := _first_line(reversed(list(traceback.walk_tb(error.__traceback__)))):
+            return line
+        error = error.__cause__
+    return None
+
+
+def line_in(stack_trace: str) -> str | None:
+    """The same from a printed stack."""
+    found = re.findall(r'File "(.*?)", line (\d+)', stack_trace)
+    ours = [(file, line) for file, line in found if not re.search(r"/(torch|onnxseq)/", file)]
+    return _describe(ours[-1][0], int(ours[-1][1])) if ours else None
+
+
+def _first_line(frames: Iterable[tuple[FrameType, int]]) -> str | None:
+    lines = (_describe(f.f_code.co_filename, line) for f, line in frames if _is_users(f))
+    return next(lines, None)
+
+
+def _describe(file: str, line: int) -> str:
+    text = linecache.getline(file, line).strip()
+    return f"{file}, line {line}" + (f", `{text}`" if text else "")
+
+
+def _is_users(frame: FrameType) -> bool:
+    name = frame.f_globals.get("__name__")
+    if not isinstance(name, str) or frame.f_code.co_filename.startswith("<eval_with_key"):
+        return False
+    return name.partition(".")[0] not in _LIBRARIES
