@@ -10,11 +10,11 @@ demo: .venv/.package
 	$(BIN)/python benchmarks/demo.py $(TEXT)
 
 test: .venv/.test
-	$(BIN)/pytest -q -n auto --maxprocesses 8 -m "not outside"
+	$(BIN)/pytest -q -n auto --maxprocesses 8 -m "not (outside or slow or downloads)"
 
 # Also needs Node, and micromamba to fetch onnxruntime's header.
 test-outside: .venv/.test .venv/.outside tests/programs/node_modules $(ORT_HEADERS)
-	ORT_INCLUDE=$(abspath $(ORT_HEADERS)) $(BIN)/pytest -q -n auto --maxprocesses 4 -m outside
+	ORT_INCLUDE=$(abspath $(ORT_HEADERS)) $(BIN)/pytest -q -n auto --maxprocesses 4 -m "outside or slow"
 
 lint: .venv/.lint
 	$(BIN)/ruff check .

@@ -6,6 +6,8 @@ from itertools import groupby
 
 from operator_examples import COMPUTING, MOVING
 
+from onnxseq.autodiff.prepare import EXPANDED
+from onnxseq.autodiff.registry import CONSTANT, RULES
 from onnxseq.ops.definition import definitions, is_built_in
 from onnxseq.runtime import native
 
@@ -16,6 +18,14 @@ Generated from the definitions by `make docs`. Every domain is at version 1. Axe
 from 0, and negative ones from the end. `lengths`, `rows` and `offsets` are `int64[batch]`. An input
 marked `?` is optional. Every operator has a numpy reference, an onnxruntime-extensions kernel and a
 portable body.
+"""
+
+COVERAGE_INTRO = """\
+# Gradient rules
+
+Generated from the registry by `make docs`. [Training](training.md#what-has-no-gradient) lists the
+exceptions.
+
 """
 
 
@@ -56,7 +66,21 @@ def operators_page():
     return "\n".join(lines)
 
 
-PAGES = {"docs/operators.md": operators_page}
+def coverage_page():
+    families = {}
+    for name, rule in RULES.items():
+        families.setdefault(rule.function.__module__.rpartition(".")[2].capitalize(), []).append(
+            name
+        )
+    ours = [d for d in definitions() if is_built_in(d) and hasattr(d, "vjp")]
+    families["Through ONNX's own definition"] = EXPANDED
+    families["Constant, so nothing flows back"] = CONSTANT
+    families["onnxseq"] = [definition.__name__ for definition in ours]
+    rows = [f"| {family} | {', '.join(sorted(names))} |" for family, names in families.items()]
+    return COVERAGE_INTRO + "\n".join(["| Family | Operators |", "|---|---|", *rows, ""])
+
+
+PAGES = {"docs/operators.md": operators_page, "docs/gradient-rules.md": coverage_page}
 
 if __name__ == "__main__":
     from pathlib import Path

@@ -1,10 +1,12 @@
 """Drives a native library through plain onnxruntime, against the reference."""
 
+from itertools import product
+
 import numpy as np
 import onnxruntime
 from support import assert_close, node_model, numbers
 
-from onnxseq.ops.rnn import GRU, LSTM, RNN
+from onnxseq.ops.rnn import GRU, LSTM, RNN, gradient
 
 # Around each vector width, and each tile's.
 HIDDEN_SIZES = [1, 3, 4, 7, 8, 9, 16, 17, 33, 64, 70, 130]
@@ -39,7 +41,23 @@ def recurrent_inputs(operator, hidden, lengths, rng, *, state=True, projection=N
     return inputs
 
 
+def run_any_shape(sessions, library, operator, inputs):
+    """The kernels read every size from their inputs, so one session serves all shapes."""
+    key = operator, tuple(a is None for a in inputs)
+    if key not in sessions:
+        model, _ = node_model(operator, *inputs)
+        for port in (*model.graph.input, *model.graph.output):
+            port.type.tensor_type.ClearField("shape")
+        del model.functions[:]
+        sessions[key] = open_with(library, model, threads=2)
+    feeds = {n: a for n, a in zip(operator.inputs, inputs, strict=False) if a is not None}
+    results = sessions[key].run(None, feeds)
+    assert_close(results, operator.evaluate(*inputs))
+    return results
+
+
 def check_kernels(library):
+    """Forward, and then backward from what forward saved."""
     rng = np.random.default_rng(0)
     operators = [
         (LSTM("bidirectional", final_state=True), None),
@@ -49,22 +67,18 @@ def check_kernels(library):
         (RNN("bidirectional", final_state=True), None),
         (RNN("reverse", "relu"), None),
     ]
-    for operator, projection in operators:
-        session = {}
-        for index, hidden in enumerate(HIDDEN_SIZES):
-            state = index % 2 == 0
-            for lengths in BATCHES[index % 3 :: 3]:
-                inputs = recurrent_inputs(
-                    operator, hidden, lengths, rng, state=state, projection=projection
-                )
-                # The kernels read every size from their inputs, so one session serves them all.
-                if state not in session:
-                    model, _ = node_model(operator, *inputs)
-                    for port in (*model.graph.input, *model.graph.output):
-                        port.type.tensor_type.ClearField("shape")
-                    del model.functions[:]
-                    session[state] = open_with(library, model, threads=2)
-                feeds = {
-                    n: a for n, a in zip(operator.inputs, inputs, strict=True) if a is not None
-                }
-                assert_close(session[state].run(None, feeds), operator.evaluate(*inputs))
+    sessions = {}
+    for (operator, projection), (index, hidden) in product(operators, enumerate(HIDDEN_SIZES)):
+        for lengths in BATCHES[index % 3 :: 3]:
+            inputs = recurrent_inputs(
+                operator, hidden, lengths, rng, state=index % 2 == 0, projection=projection
+            )
+            run_any_shape(sessions, library, operator, inputs)
+            y, *finals, saved, previous = run_any_shape(
+                sessions, library, operator.for_backward(), inputs
+            )
+            d_finals = [numbers(rng, final.shape) for final in finals if index % 2]
+            operands = [saved, previous, inputs[1], inputs[3], numbers(rng, y.shape), *d_finals]
+            if projection:
+                operands = [*[*operands, None, None][:7], inputs[7]]
+            run_any_shape(sessions, library, gradient.of(operator), operands)

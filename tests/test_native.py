@@ -11,7 +11,8 @@ from support import node_model, run_python, sequences
 
 import onnxseq
 from onnxseq import nn
-from onnxseq.ops.rnn import LSTM
+from onnxseq.ops.optimizer import AdamW
+from onnxseq.ops.rnn import LSTM, gradient
 from onnxseq.runtime import native
 
 ORDER = ["baseline", "avx2", "avx512"]
@@ -66,6 +67,10 @@ def test_the_callers_floating_point_mode_is_restored():
 def test_any_wrong_shape_is_an_error(position, rng):
     operator = LSTM("bidirectional", final_state=True)
     inputs = recurrent_inputs(operator, 4, [2, 3], rng, projection=3)
+    assert_shape_is_checked(operator, inputs, position)
+
+
+def assert_shape_is_checked(operator, inputs, position):
     model, feeds = node_model(operator, *inputs)
     for port in (*model.graph.input, *model.graph.output):
         port.type.tensor_type.ClearField("shape")
@@ -77,7 +82,7 @@ def test_any_wrong_shape_is_an_error(position, rng):
     wrong = [good[None], good[0], good.reshape(1, 1, 1, 1, -1)]
     wrong += [good.take(kept, axis) for axis in range(good.ndim) for kept in ([], [0])]
     for array in wrong:
-        with pytest.raises(Exception, match="LSTM: expected"):
+        with pytest.raises(Exception, match=f"{operator.label()}: expected"):
             session.run(None, feeds | {name: np.asarray(array)})
 
 
@@ -107,3 +112,18 @@ assert session(batch)[0].shape == (1001, 16)
 print(peak() - before)
 """
     assert int(run_python(code)) < 100
+
+
+@pytest.mark.parametrize("position", range(8))
+def test_any_wrong_shape_is_an_error_backwards(position, rng):
+    forward = LSTM("bidirectional", final_state=True, save=True)
+    given = recurrent_inputs(forward, 4, [2, 3], rng, projection=3)
+    y, h, c, saved, previous = forward.evaluate(*given)
+    inputs = [saved, previous, given[1], given[3], y, h, c, given[7]]
+    assert_shape_is_checked(gradient.of(forward), inputs, position)
+
+
+@pytest.mark.parametrize("position", range(5))
+def test_any_wrong_shape_is_an_error_in_the_optimizer(position):
+    inputs = [*[np.ones((2, 3), np.float32)] * 4, np.ones(6, np.float32)]
+    assert_shape_is_checked(AdamW(), inputs, position)

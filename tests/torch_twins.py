@@ -49,3 +49,31 @@ def run_packed(module, batch, state=None):
 
 def to_numpy(tree):
     return tree.detach().numpy() if torch.is_tensor(tree) else [to_numpy(entry) for entry in tree]
+
+
+class TorchTagger(torch.nn.Module):
+    """The twin of Sequential(embedding=..., encoder=a BiLSTM, scores=...), never padded."""
+
+    def __init__(self, weights):
+        super().__init__()
+        table, head = weights["embedding.weight"], weights["scores.weight"]
+        self.embedding = torch.nn.Embedding(*table.shape)
+        self.encoder = torch.nn.LSTM(table.shape[1], head.shape[1] // 2, bidirectional=True)
+        self.scores = torch.nn.Linear(*head.shape[::-1])
+        own = {
+            k.removeprefix("encoder."): w for k, w in weights.items() if k.startswith("encoder.")
+        }
+        state = {f"encoder.{name}": w for name, w in torch_state("LSTM", own).items()}
+        self.load_state_dict(
+            state | {k: torch.tensor(w) for k, w in weights.items() if "_l0" not in k}
+        )
+
+    def forward(self, words, tags):
+        """Scores and tags, both in PyTorch's packed order."""
+        pairs = [torch.from_numpy(np.stack(pair, 1)) for pair in zip(words, tags, strict=True)]
+        packed = pack_sequence(pairs, enforce_sorted=False)
+        encoded, _ = self.encoder(packed._replace(data=self.embedding(packed.data[:, 0])))
+        return self.scores(encoded.data), packed.data[:, 1]
+
+    def loss(self, words, tags):
+        return torch.nn.functional.cross_entropy(*self(words, tags))

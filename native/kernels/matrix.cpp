@@ -1,5 +1,6 @@
 #include "kernels/matrix.h"
 
+#include <algorithm>
 #include <new>
 
 namespace onnxseq {
@@ -16,23 +17,36 @@ float* thread_scratch(Size size) {
   return scratch.data();
 }
 
-PackedMatrix::PackedMatrix(const Microkernels& micro, const float* source, Size blocks,
-                           Size block_size, Size depth)
+PackedMatrix::PackedMatrix(const Microkernels& micro, Size blocks, Size block_size, Size depth)
     : micro_(&micro),
       block_size_(block_size),
       padded_(round_up(block_size, micro.lanes)),
       columns_(blocks * padded_),
       depth_(depth),
       values_(columns_ * depth),
-      bias_(columns_) {
+      bias_(columns_) {}
+
+PackedMatrix::PackedMatrix(const Microkernels& micro, const float* source, Size blocks,
+                           Size block_size, Size depth)
+    : PackedMatrix(micro, blocks, block_size, depth) {
   const Size lanes = micro.lanes;
   for (Size block = 0; block < blocks; ++block) {
-    for (Size index = 0; index < block_size; ++index, source += depth) {
-      const Size column = block * padded_ + index;
-      float* to = values_.data() + column / lanes * lanes * depth + column % lanes;
-      for (Size k = 0; k < depth; ++k) to[k * lanes] = source[k];
+    for (Size index = 0; index < block_size; index += lanes) {
+      micro.transpose(source + (block * block_size + index) * depth,
+                      std::min(lanes, block_size - index), depth,
+                      values_.data() + (block * padded_ + index) * depth);
     }
   }
+}
+
+PackedMatrix PackedMatrix::of_rows(const Microkernels& micro, const float* source, Size depth,
+                                   Size columns) {
+  PackedMatrix packed(micro, 1, columns, depth);
+  for (Size column = 0; column < columns; column += micro.lanes) {
+    micro.copy_panel(source + column, std::min(micro.lanes, columns - column), columns, depth,
+                     packed.values_.data() + column * depth);
+  }
+  return packed;
 }
 
 void PackedMatrix::add_bias(Size block, const float* values) {

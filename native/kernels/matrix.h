@@ -47,6 +47,10 @@ class PackedMatrix {
   PackedMatrix(const Microkernels& micro, const float* source, Size blocks, Size block_size,
                Size depth);
 
+  // `source` is [depth, columns] as it stands.
+  static PackedMatrix of_rows(const Microkernels& micro, const float* source, Size depth,
+                              Size columns);
+
   void add_bias(Size block, const float* values);
 
   // out[i] = bias + a[i] * this
@@ -55,6 +59,8 @@ class PackedMatrix {
   void accumulate(const float* const* a, Size rows, Rows out, bool backwards = false) const;
 
  private:
+  PackedMatrix(const Microkernels& micro, Size blocks, Size block_size, Size depth);
+
   const Microkernels* micro_ = nullptr;
   Size block_size_ = 0, padded_ = 0, columns_ = 0, depth_ = 0;
   Floats values_, bias_;

@@ -34,6 +34,9 @@ struct Microkernels {
   Size lanes;      // floats in a vector
   Size tile_rows;  // `multiply` is fastest on multiples of this
   void (*multiply)(const Product&);
+  // These fill one [depth][lanes] panel: from `count` rows of `depth` floats, or `count` columns.
+  void (*transpose)(const float* rows, Size count, Size depth, float* panel);
+  void (*copy_panel)(const float* columns, Size count, Size stride, Size depth, float* panel);
   void (*lstm_cell)(Width, float* gates, float* cell, float* h);
   // Activates z and r, and gives r * previous.
   void (*gru_gates)(Width, float* gates, const float* previous, float* reset_state);
@@ -41,6 +44,16 @@ struct Microkernels {
   void (*gru_cell)(Width, float* gates, const float* recurrent, bool reset_after,
                    const float* previous, float* h);
   void (*rnn_cell)(Width, const float* gates, bool relu, float* h);
+
+  // Backwards, `saved` and `dgates` hold blocks of exactly `hidden` floats.
+  void (*lstm_backward)(Width, const float* saved, const float* dh, float* dc, float* dgates);
+  // Gives dz and dn, what the candidate's product is to be taken of, and leaves dh * z in `dh`.
+  void (*gru_backward_update)(Width, const float* saved, const float* previous, bool reset_after,
+                              float* dh, float* dgates, float* operand);
+  // Gives dr, and adds to `dh` the share of that `product`.
+  void (*gru_backward_reset)(Width, const float* saved, const float* previous, bool reset_after,
+                             const float* product, float* dh, float* dgates);
+  void (*rnn_backward)(Width, const float* saved, bool relu, const float* dh, float* dgates);
 };
 
 // The best set that this processor runs and ONNXSEQ_MAX_ISA allows. Throws on an unknown name.

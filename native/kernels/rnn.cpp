@@ -91,11 +91,27 @@ class Forward {
         micro_.rnn_cell(width_, gates[i], options_.relu, output(steps[i].row));
       }
     }
+    for (Size i = 0; results_.saved && i < count; ++i) save(steps[i], gates[i], states[i], products_[i]);
     for (Size i = 0; results_.final_h && i < count; ++i) {
       if (!steps[i].last) continue;
       std::copy_n(output(steps[i].row), weights_.output,
                   results_.final_h + state_index(steps[i]) * weights_.output);
     }
+  }
+
+  float* saved(const Step& step) const {
+    const Size index = direction_ * batch_.total + step.row;
+    return results_.saved + index * options_.saved_blocks() * width_.hidden;
+  }
+
+  void save(const Step& step, const float* gates, const float* state, const float* product) {
+    const Size hidden = width_.hidden, index = direction_ * batch_.total + step.row;
+    std::copy_n(state, weights_.output, results_.previous + index * weights_.output);
+    if (options_.cell == Cell::kRnn) gates = output(step.row);
+    for (Size gate = 0; gate < options_.gates(); ++gate) {
+      std::copy_n(gates + gate * width_.padded, hidden, saved(step) + gate * hidden);
+    }
+    if (options_.cell == Cell::kGru) std::copy_n(product, hidden, saved(step) + 3 * hidden);
   }
 
   void finish_lstm(const Step* steps, Size count, Rows gates) {
@@ -108,6 +124,7 @@ class Forward {
         std::fill_n(cell, width_.padded, 0.f);
         if (batch_.initial_c) std::copy_n(batch_.initial_c + state, hidden, cell);
       }
+      if (results_.saved) std::copy_n(cell, hidden, saved(step) + 4 * hidden);
       micro_.lstm_cell(width_, gates[i], cell, weights_.p ? operands_[i] : output(step.row));
       if (step.last && results_.final_c) std::copy_n(cell, hidden, results_.final_c + state);
     }
@@ -143,16 +160,6 @@ class Forward {
   float* zeros_;
 };
 
-// What a sequence without steps is left with.
-void pass_state_through(const float* initial, float* final, Size size) {
-  if (!final) return;
-  if (initial) {
-    std::copy_n(initial, size, final);
-  } else {
-    std::fill_n(final, size, 0.f);
-  }
-}
-
 }  // namespace
 
 void rnn_forward(const RnnCall& call, const std::vector<PackedDirection>& packed,
@@ -163,20 +170,11 @@ void rnn_forward(const RnnCall& call, const std::vector<PackedDirection>& packed
   pass_state_through(batch.initial_h, results.final_h, directions * batch.size * weights.output);
   pass_state_through(batch.initial_c, results.final_c, directions * batch.size * weights.hidden);
 
-  // Directions and groups of sequences share nothing, so threads never wait for each other.
   const Size per_step = call.options.gates() * weights.hidden * (weights.input + weights.output);
-  const double affordable = double(batch.total) * double(per_step) / kWorkPerTask;
-  const Size wanted = (threads.width() + directions - 1) / directions;
-  const auto groups =
-      deal_groups(batch.lengths, batch.size, Size(std::clamp(affordable, 1.0, double(wanted))));
-  const auto task = [&](Size index) {
-    [[maybe_unused]] const FlushSubnormals flush;
-    const Size direction = index % directions;
-    Forward(call, packed[direction], results, direction, groups[index / directions]).run();
-  };
-  const Size tasks = directions * groups.size();
-  if (affordable >= 1) return threads.run(tasks, task);
-  for (Size index = 0; index < tasks; ++index) task(index);
+  for_each_group(threads, directions, batch.lengths, batch.size, double(batch.total) * double(per_step),
+                 [&](Size direction, const Group& group) {
+                   Forward(call, packed[direction], results, direction, group).run();
+                 });
 }
 
 }  // namespace onnxseq

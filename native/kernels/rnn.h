@@ -20,6 +20,8 @@ struct RnnResults {
   float* y;        // [total, directions * output]
   float* final_h;  // like initial_h, or null
   float* final_c;  // like initial_c, or null
+  float* saved;     // [directions, total, saved_blocks * hidden], or null
+  float* previous;  // [directions, total, output], or null
 };
 
 struct RnnCall {

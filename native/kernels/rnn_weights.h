@@ -17,6 +17,7 @@ struct RnnOptions {
   bool relu;         // RNN
 
   Size gates() const { return cell == Cell::kLstm ? 4 : cell == Cell::kGru ? 3 : 1; }
+  Size saved_blocks() const { return gates() + (cell != Cell::kRnn); }
   Size directions() const { return direction == Direction::kBoth ? 2 : 1; }
   bool is_reverse(Size index) const { return direction == Direction::kReverse || index == 1; }
 };

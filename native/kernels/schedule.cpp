@@ -3,6 +3,7 @@
 #include <algorithm>
 
 namespace onnxseq {
+namespace {
 
 std::vector<Group> deal_groups(const int64_t* lengths, Size batch, Size count) {
   Group all;
@@ -22,6 +23,31 @@ std::vector<Group> deal_groups(const int64_t* lengths, Size batch, Size count) {
     work[lightest] += sequence.length;
   }
   return groups;
+}
+
+}  // namespace
+
+void for_each_group(Threads& threads, Size directions, const int64_t* lengths, Size batch,
+                    double work, const std::function<void(Size direction, const Group&)>& run) {
+  const double affordable = work / kWorkPerTask;
+  const Size wanted = (threads.width() + directions - 1) / directions;
+  const auto groups = deal_groups(lengths, batch, Size(std::clamp(affordable, 1.0, double(wanted))));
+  const auto task = [&](Size index) {
+    [[maybe_unused]] const FlushSubnormals flush;
+    run(index % directions, groups[index / directions]);
+  };
+  const Size tasks = directions * groups.size();
+  if (affordable >= 1) return threads.run(tasks, task);
+  for (Size index = 0; index < tasks; ++index) task(index);
+}
+
+void pass_state_through(const float* given, float* result, Size size) {
+  if (!result) return;
+  if (given) {
+    std::copy_n(given, size, result);
+  } else {
+    std::fill_n(result, size, 0.f);
+  }
 }
 
 Schedule::Schedule(const Group& group, Size tile_rows, bool reverse)

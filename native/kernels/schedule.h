@@ -8,7 +8,7 @@
 #include <cstdint>
 #include <vector>
 
-#include "kernels/microkernels.h"
+#include "kernels/threads.h"
 
 namespace onnxseq {
 
@@ -17,8 +17,14 @@ struct Sequence {
 };
 using Group = std::vector<Sequence>;
 
-// Deals the sequences that have steps into at most `count` groups of about equal work.
-std::vector<Group> deal_groups(const int64_t* lengths, Size batch, Size count);
+// Deals the sequences that have steps into groups of about equal work, and runs each group in each
+// direction. These share nothing, so threads never wait for each other. `work` counts one
+// direction's multiply-adds.
+void for_each_group(Threads& threads, Size directions, const int64_t* lengths, Size batch,
+                    double work, const std::function<void(Size direction, const Group&)>& run);
+
+// What a sequence without steps is left with: the state that it was given, or zeros.
+void pass_state_through(const float* given, float* result, Size size);
 
 struct Step {
   Size sequence, lane, row;

@@ -98,13 +98,13 @@ Tensor Call::input(size_t index) const {
   return read_tensor(api_, value);
 }
 
-void* Call::allocate(size_t index, std::initializer_list<int64_t> shape) {
+void* Call::allocate(size_t index, const int64_t* shape, size_t rank) {
   size_t count = 0;
   throw_on_error(api_, api_.KernelContext_GetOutputCount(context_, &count));
   if (index >= count) return nullptr;
   abi::Value* value = nullptr;
   throw_on_error(api_,
-                 api_.KernelContext_GetOutput(context_, index, shape.begin(), shape.size(), &value));
+                 api_.KernelContext_GetOutput(context_, index, shape, rank, &value));
   void* data = nullptr;
   if (value) throw_on_error(api_, api_.GetTensorMutableData(value, &data));
   return data;

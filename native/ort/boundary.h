@@ -24,7 +24,7 @@ struct BadInput : std::runtime_error {
 };
 
 struct Tensor {
-  static constexpr size_t kMaxRank = 4;  // `shape` is left empty beyond it
+  static constexpr size_t kMaxRank = 8;  // `shape` is left empty beyond it
 
   bool present = false;
   int type = 0;
@@ -65,14 +65,18 @@ class Call final : public Threads {
   // Null if the node does not have this output.
   template <typename T>
   T* output(size_t index, std::initializer_list<int64_t> shape) {
-    return static_cast<T*>(allocate(index, shape));
+    return static_cast<T*>(allocate(index, shape.begin(), shape.size()));
+  }
+
+  float* output_like(size_t index, const Tensor& like) {
+    return static_cast<float*>(allocate(index, like.shape, like.rank));
   }
 
   Size width() const override;
   void run(Size count, const std::function<void(Size)>& task) override;
 
  private:
-  void* allocate(size_t index, std::initializer_list<int64_t> shape);
+  void* allocate(size_t index, const int64_t* shape, size_t rank);
 
   const abi::Api& api_;
   abi::KernelContext* context_;
@@ -97,6 +101,8 @@ struct Operator {
   std::function<std::unique_ptr<Kernel>(const Node&)> create;
 };
 
+std::vector<Operator> attention_operators();
+std::vector<Operator> optimizer_operators();
 std::vector<Operator> plan_operators();
 std::vector<Operator> rnn_operators();
 

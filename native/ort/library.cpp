@@ -67,7 +67,7 @@ struct Registered : abi::CustomOp {
 const std::vector<Registered>& operators() {
   static const std::vector<Registered> all = [] {
     std::vector<Registered> list;
-    for (const auto& family : {plan_operators(), rnn_operators()}) {
+    for (const auto& family : {attention_operators(), optimizer_operators(), plan_operators(), rnn_operators()}) {
       for (const Operator& definition : family) list.emplace_back(definition);
     }
     return list;

@@ -1,5 +1,7 @@
 #include "ort/rnn_inputs.h"
 
+#include <algorithm>
+
 namespace onnxseq {
 
 const char* name_of(Cell cell) {
@@ -48,15 +50,8 @@ RnnBatch read_batch(const RnnOptions& options, const RnnWeights& weights, const 
   if (!x.is_floats({x.shape[0], weights.input})) {
     throw BadInput(name, "steps of " + std::to_string(weights.input) + " features");
   }
-  if (!lengths.is(abi::kInt64, 1)) throw BadInput(name, "int64 lengths of rank 1");
   const Size total = x.shape[0], batch = lengths.shape[0], directions = options.directions();
-  Size left = total;
-  for (Size i = 0; i < batch; ++i) {
-    const int64_t length = lengths.integers()[i];
-    if (length < 0) throw BadInput(name, "lengths that are not negative");
-    if (left >= 0) left -= length;
-  }
-  if (left != 0) throw BadInput(name, "lengths that add up to the number of steps");
+  check_lengths(name, lengths, total);
   if (initial_h.present && !initial_h.is_floats({directions, batch, weights.output})) {
     throw BadInput(name, "initial_h of shape [directions, batch, output]");
   }
@@ -64,6 +59,26 @@ RnnBatch read_batch(const RnnOptions& options, const RnnWeights& weights, const 
     throw BadInput(name, "initial_c of shape [directions, batch, hidden]");
   }
   return {total, batch, x.floats(), lengths.integers(), initial_h.floats(), initial_c.floats()};
+}
+
+void check_lengths(const char* name, const Tensor& lengths, Size total) {
+  if (!lengths.is(abi::kInt64, 1)) throw BadInput(name, "int64 lengths of rank 1");
+  Size left = total;
+  for (Size i = 0; i < lengths.shape[0]; ++i) {
+    const int64_t length = lengths.integers()[i];
+    if (length < 0) throw BadInput(name, "lengths that are not negative");
+    if (left >= 0) left -= length;
+  }
+  if (left != 0) throw BadInput(name, "lengths that add up to the number of steps");
+}
+
+float* required_output(Call& call, size_t index, std::initializer_list<int64_t> shape,
+                       const char* name) {
+  float* data = call.output<float>(index, shape);
+  if (!data && std::find(shape.begin(), shape.end(), 0) == shape.end()) {
+    throw BadInput(name, "a node with all the outputs that its attributes call for");
+  }
+  return data;
 }
 
 }  // namespace onnxseq

@@ -16,4 +16,10 @@ RnnWeights read_weights(const RnnOptions& options, const Tensor& w, const Tensor
 RnnBatch read_batch(const RnnOptions& options, const RnnWeights& weights, const Tensor& x,
                     const Tensor& lengths, const Tensor& initial_h, const Tensor& initial_c);
 
+void check_lengths(const char* name, const Tensor& lengths, Size total);
+float* required_output(Call& call, size_t index, std::initializer_list<int64_t> shape,
+                       const char* name);
+
+Operator rnn_gradient_operator(Cell cell);
+
 }  // namespace onnxseq

@@ -6,7 +6,8 @@ namespace {
 class RnnKernel final : public Kernel {
  public:
   RnnKernel(Cell cell, const Node& node)
-      : micro_(choose_microkernels()), options_(read_options(cell, node)) {
+      : micro_(choose_microkernels()), options_(read_options(cell, node)),
+        final_state_(node.integer("final_state", 0) != 0), save_(node.integer("save", 0) != 0) {
     for (const RnnInput input : {kW, kR, kB, kP}) {
       if (node.has_input(input) && !node.constant(input).present) return;
     }
@@ -21,10 +22,20 @@ class RnnKernel final : public Kernel {
     const RnnBatch batch = read_batch(options_, weights, call.input(kX), call.input(kLengths),
                                       call.input(kInitialH), call.input(kInitialC));
     const Size directions = options_.directions();
-    const RnnResults results{call.output<float>(0, {batch.total, directions * weights.output}),
-                             call.output<float>(1, {directions, batch.size, weights.output}),
-                             call.output<float>(2, {directions, batch.size, weights.hidden})};
-    if (batch.total > 0 && !results.y) throw BadInput(name_of(options_.cell), "an output y");
+    RnnResults results{};
+    size_t index = 0;
+    const auto next = [&](std::initializer_list<int64_t> shape) {
+      return required_output(call, index++, shape, name_of(options_.cell));
+    };
+    results.y = next({batch.total, directions * weights.output});
+    if (final_state_) {
+      results.final_h = next({directions, batch.size, weights.output});
+      if (options_.cell == Cell::kLstm) results.final_c = next({directions, batch.size, weights.hidden});
+    }
+    if (save_) {
+      results.saved = next({directions, batch.total, options_.saved_blocks() * weights.hidden});
+      results.previous = next({directions, batch.total, weights.output});
+    }
 
     const RnnCall rnn{micro_, options_, weights, batch};
     if (constant_weights_.empty()) {
@@ -37,6 +48,7 @@ class RnnKernel final : public Kernel {
  private:
   const Microkernels& micro_;
   const RnnOptions options_;
+  const bool final_state_, save_;
   std::vector<PackedDirection> constant_weights_;
 };
 
@@ -49,13 +61,14 @@ std::vector<Operator> rnn_operators() {
   for (const Cell cell : {Cell::kLstm, Cell::kGru, Cell::kRnn}) {
     Operator op{"onnxseq.rnn", name_of(cell),
                 {floats, lengths, floats, floats, optional, optional},
-                {floats, optional},
+                {floats, optional, optional, optional},
                 [cell](const Node& node) { return std::make_unique<RnnKernel>(cell, node); }};
     if (cell == Cell::kLstm) {
       op.inputs.insert(op.inputs.end(), 2, optional);
       op.outputs.push_back(optional);
     }
     operators.push_back(op);
+    operators.push_back(rnn_gradient_operator(cell));
   }
   return operators;
 }

@@ -46,7 +46,7 @@ class Report:
     def __str__(self) -> str:
         cells = {(check.case, check.backend): _cell(check) for check in self.checks}
         cases, columns = (list(dict.fromkeys(keys)) for keys in zip(*cells, strict=True))
-        columns.sort(key=lambda column: column == "alone")
+        columns.sort(key=lambda column: column in ("alone", "finite differences"))
         rows = [[case, *(cells.get((case, column), "-") for column in columns)] for case in cases]
         failures = [check for check in self.checks if check.problem]
         # One fault fails many checks. Each backend's first says it all.

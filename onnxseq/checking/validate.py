@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from importlib.util import find_spec
 from typing import Any
@@ -9,8 +10,10 @@ from typing import Any
 import numpy as np
 import onnx
 
+from onnxseq.autodiff.gradient_model import gradient_model
 from onnxseq.checking.alone import Results, compare_alone
 from onnxseq.checking.compare import TOLERANCE, compare, worst
+from onnxseq.checking.gradients import FiniteDifferences, forward_part
 from onnxseq.checking.inputs import Case, generate_cases
 from onnxseq.checking.locate import first_node_to_differ
 from onnxseq.checking.report import Check, Report
@@ -19,6 +22,7 @@ from onnxseq.errors import Error, InputError
 from onnxseq.runtime import native
 from onnxseq.runtime.feeds import Feeds, check_feeds, flatten
 from onnxseq.runtime.files import ModelSource, all_nodes, read_model
+from onnxseq.runtime.gradient_io import SUFFIX, GradientPorts
 from onnxseq.runtime.session import Session
 from onnxseq.runtime.signature import Signature
 
@@ -34,14 +38,23 @@ def validate(
     args: tuple[Any, ...] | Mapping[str, Any] | None = None,
     *,
     tolerance: float = TOLERANCE,
+    gradients: bool = False,
 ) -> Report:
     """Compares every backend with the reference, and each sequence alone with its batch.
 
     `args` are what a `Session` is called with, as a tuple or by name. Without them, inputs are
     generated. `tolerance` is absolute plus relative. The model need not be one of ours.
+    `gradients` also differentiates it, by its weights and float inputs, and checks that against
+    finite differences. A model that `grad` made is always checked so.
     """
-    validator = Validator(read_model(model), tolerance=tolerance)
+    validator = validator_for(read_model(model), gradients=gradients, tolerance=tolerance)
     return validator.run(validator.generated() if args is None else [validator.given(args)])
+
+
+def validator_for(model: onnx.ModelProto, *, gradients: bool, **options: Any) -> Validator:
+    if gradients and GradientPorts.of(model) is None:
+        return Validator(gradient_model(model, None, and_inputs=True), forward=model, **options)
+    return Validator(model, **options)
 
 
 def verify(model: onnx.ModelProto, args: tuple[Any, ...] | None, truth: onnx.ModelProto) -> None:
@@ -59,14 +72,21 @@ class Validator:
         model: onnx.ModelProto,
         *,
         truth: onnx.ModelProto | None = None,
+        forward: onnx.ModelProto | None = None,
         backends: Sequence[str] | None = None,
         tolerance: float = TOLERANCE,
     ) -> None:
+        """`truth` is what `model` should equal, and `forward` what it is the gradient model of."""
         if not (isinstance(tolerance, int | float) and 0 <= tolerance < np.inf):
             raise Error(f"expected a tolerance that is a number, not negative, got {tolerance!r}")
         self.model, self.tolerance, self.report = model, tolerance, Report()
-        self.signature = Signature.of(model)
-        self.roles = roles_of(truth or model, self.signature)
+        self.ports = GradientPorts.of(model)
+        if self.ports is not None:
+            forward = forward or forward_part(model, self.ports)
+            self.forward = Session(forward, "reference")
+            self.differences = FiniteDifferences(forward, self.ports)
+        self.signature = Signature.of(forward or model)
+        self.roles = roles_of(forward or truth or model, self.signature)
         self.outputs = [output.name for output in model.graph.output]
         self.reference = Session(truth or model, "reference")
         self.sessions: dict[str, Session] = {}
@@ -83,6 +103,9 @@ class Validator:
         if not isinstance(args, tuple | Mapping):
             raise Error(f"expected the inputs as a tuple, such as (x,), got {type(args).__name__}")
         by_position, by_name = ((), args) if isinstance(args, Mapping) else (args, {})
+        calls = self.reference._gradients
+        if calls is not None and len(by_position) > len(self.signature.inputs):
+            return Case("given inputs", calls.flatten(by_position, {})[0])
         feeds = flatten(self.signature, by_position, by_name)
         check_feeds(self.signature, feeds)
         return Case("given inputs", feeds)
@@ -101,22 +124,44 @@ class Validator:
 
     def _check(self, case: Case) -> list[Check]:
         try:
+            case = self._with_output_gradients(case)
             expected = self._runner(self.reference)(case.feeds)
         except InputError as refusal:
             if not case.may_be_refused:
                 raise
-            return [Check(case.name, "reference", refused=True), *self._refusals(case, refusal)]
+            others = self._refusals(case, refusal) if self.ports is None else ()
+            return [Check(case.name, "reference", refused=True), *others]
         except Error as error:
             hint = ". A batch size or length may have been frozen in at export"
             return [Check(case.name, "reference", problem=f"{error}{hint}")]
         checks = [Check(case.name, "reference", problem=self._frozen_output(case.feeds, expected))]
-        alone = self._alone(case)
+        last = self._alone(case) if self.ports is None else self._differences(case, expected)
         tolerance = max(self.tolerance, self.spread)
         return [
             *checks,
             *(self._against(case, b, expected, tolerance) for b in self.sessions),
-            *alone,
+            *last,
         ]
+
+    def _with_output_gradients(self, case: Case) -> Case:
+        names = (
+            [y for y in self.ports.outputs if y + SUFFIX not in case.feeds] if self.ports else []
+        )
+        if not names:
+            return case
+        rng, outputs = np.random.default_rng(0), self.forward.run(names, case.feeds)
+        # Scaled down, as a loss's are: a weight's gradient sums float32 rounding over every step.
+        seeds = {
+            name + SUFFIX: np.asarray(
+                np.isfinite(y) * rng.standard_normal(y.shape) / max(y.size, 1) ** 0.25, y.dtype
+            )
+            for name, y in zip(names, outputs, strict=True)
+        }
+        return dataclasses.replace(case, feeds=case.feeds | seeds)
+
+    def _differences(self, case: Case, expected: Results) -> list[Check]:
+        found = self.differences.check(case.feeds, expected, self.tolerance)
+        return [Check(case.name, "finite differences", found.largest, found.problem)]
 
     def _alone(self, case: Case) -> list[Check]:
         """The fastest backend stands for all here, since each is held to the reference."""
@@ -171,8 +216,8 @@ class Validator:
             if isinstance(dim, str) and dim.isidentifier()
         }
         for name, result in results.items():
-            port = self.signature.tensors[name]
-            if port.shape is None or not isinstance(result, np.ndarray):
+            port = self.signature.tensors.get(name)
+            if port is None or port.shape is None or not isinstance(result, np.ndarray):
                 continue
             sizes = [bound.get(dim) if isinstance(dim, str) else dim for dim in port.shape]
             if any(size not in (None, n) for size, n in zip(sizes, result.shape, strict=False)):

@@ -9,10 +9,18 @@ from collections.abc import Sequence
 
 from onnxseq import __version__
 from onnxseq.checking.validate import CheckFailed
-from onnxseq.cli import bench, export, info, run, validate
+from onnxseq.cli import bench, export, grad, info, pack, run, validate
 from onnxseq.errors import Error, printable
 
-COMMANDS = {"export": export, "run": run, "validate": validate, "bench": bench, "info": info}
+COMMANDS = {
+    "export": export,
+    "pack": pack,
+    "grad": grad,
+    "run": run,
+    "validate": validate,
+    "bench": bench,
+    "info": info,
+}
 
 
 def main(argv: Sequence[str] | None = None) -> int:

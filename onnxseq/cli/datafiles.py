@@ -18,6 +18,7 @@ import numpy as np
 
 from onnxseq.errors import Error, InputError
 from onnxseq.ragged import Ragged
+from onnxseq.runtime.npz import read_arrays
 from onnxseq.runtime.signature import Port, Signature, leaves
 
 MAX_LINE = 2**28  # characters
@@ -34,28 +35,7 @@ def is_npz(path: str) -> bool:
 
 def read_npz(path: str, signature: Signature) -> dict[str, Any]:
     """One batch, by input name. A ragged input `x` is the arrays `x` and `x_lengths`."""
-    try:
-        with zipfile.ZipFile(path) as archive:
-            arrays = {}
-            for name in archive.namelist():
-                if name.endswith(".npy"):
-                    with archive.open(name) as member:
-                        arrays[name[:-4]] = np.lib.format.read_array(member, allow_pickle=False)
-    except OSError as error:
-        raise Error(f"cannot read {path}: {error.strerror or error}") from None
-    except (
-        zipfile.BadZipFile,
-        zlib.error,
-        ValueError,
-        EOFError,
-        RuntimeError,
-        MemoryError,
-    ) as error:
-        cause = (
-            "it holds pickled objects, which are never loaded" if "pickle" in str(error) else error
-        )
-        raise Error(f"cannot read {path} as an .npz file: {cause}") from None
-
+    arrays = read_arrays(path)
     names = [port.name for port in signature.input_tensors]
     if list(arrays) == [f"arr_{i}" for i in range(len(names))]:  # As np.savez names them.
         arrays = dict(zip(names, arrays.values(), strict=True))

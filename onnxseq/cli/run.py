@@ -9,7 +9,6 @@ from __future__ import annotations
 import argparse
 import json
 import sys
-import zipfile
 from collections.abc import Iterable, Iterator
 from contextlib import nullcontext
 from itertools import islice
@@ -22,6 +21,7 @@ from onnxseq.errors import Error, printable
 from onnxseq.ragged import unchecked
 from onnxseq.runtime.feeds import flatten
 from onnxseq.runtime.files import atomic_write
+from onnxseq.runtime.npz import write_arrays
 from onnxseq.runtime.session import Session
 from onnxseq.runtime.signature import Signature, leaves
 
@@ -111,13 +111,11 @@ def _write_npz(file: BinaryIO, signature: Signature, batches: Iterable[Results])
     """Batches are joined end to end. Separate calls are stacked on a new first axis."""
     results = list(batches)
     join = np.concatenate if datafiles.takes_sequences(signature) else np.stack
-    with zipfile.ZipFile(file, "w") as archive:
-        for name in results[0] if results else ():
-            parts = [batch[name] for batch in results]
-            try:
-                array = np.asarray(join(parts) if parts[1:] else parts[0])
-            except ValueError:
-                raise Error(f"output {name} varies in shape: write JSON Lines instead") from None
-            with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
-                array = array.astype(str) if array.dtype == object else array
-                np.lib.format.write_array(member, array, allow_pickle=False)
+    arrays = {}
+    for name in results[0] if results else ():
+        parts = [batch[name] for batch in results]
+        try:
+            arrays[name] = np.asarray(join(parts) if parts[1:] else parts[0])
+        except ValueError:
+            raise Error(f"output {name} varies in shape: write JSON Lines instead") from None
+    write_arrays(file, arrays)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import argparse
 
 from onnxseq.checking.compare import TOLERANCE
-from onnxseq.checking.validate import Validator
+from onnxseq.checking.validate import validator_for
 from onnxseq.cli import common, datafiles
 from onnxseq.runtime.files import read_model
 
@@ -20,12 +20,20 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help=f"an .npz file, or JSON Lines (the first {_MOST_LINES}); default: generated",
     )
     parser.add_argument("--tolerance", type=float, default=TOLERANCE, help="absolute plus relative")
+    parser.add_argument(
+        "--gradients", action="store_true", help="also check them, by finite differences"
+    )
     common.add_backend(parser, None, "check only this one; default: all")
 
 
 def main(options: argparse.Namespace) -> int:
     chosen = options.backend and [b for b in [options.backend] if b != "reference"]
-    validator = Validator(read_model(options.model), backends=chosen, tolerance=options.tolerance)
+    validator = validator_for(
+        read_model(options.model),
+        gradients=options.gradients,
+        backends=chosen,
+        tolerance=options.tolerance,
+    )
     if options.inputs is None:
         cases = validator.generated()
     else:

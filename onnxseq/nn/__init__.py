@@ -4,6 +4,7 @@ from onnxseq.nn.activations import GELU, LogSoftmax, ReLU, Sigmoid, Softmax, Tan
 from onnxseq.nn.containers import Branch, Identity, NarrowTable, Parallel, Select, Sequential
 from onnxseq.nn.convolution import Conv1d
 from onnxseq.nn.dense import Embedding, LayerNorm, Linear
+from onnxseq.nn.dropout import Dropout
 from onnxseq.nn.layer import Layer, seed
 from onnxseq.nn.merges import Add, Join, Multiply
 from onnxseq.nn.pooling import Last, Max, Mean, Sum
@@ -19,6 +20,7 @@ __all__ = [
     "Add",
     "Branch",
     "Conv1d",
+    "Dropout",
     "Embedding",
     "Identity",
     "Join",

@@ -53,6 +53,10 @@ class Operator:
         self.expect(-rank <= axis < rank, f"an axis from {-rank} to {rank - 1}", axis)
         return axis % rank
 
+    def for_backward(self) -> Operator:
+        """This operator, with any further outputs that its `vjp` needs."""
+        return self
+
     def attributes(self) -> dict[str, Any]:
         values = {field.name: getattr(self, field.name) for field in _fields(type(self))}
         return {name: value for name, value in values.items() if value is not None}
@@ -69,6 +73,9 @@ class Operator:
         self.check_types([None if a is None else a.dtype.name for a in arrays])
         given = {name for name, a in zip(self.inputs, arrays, strict=False) if a is not None}
         self.expect(given.issuperset(self.required_inputs), f"inputs {self.required_inputs}")
+        return self.compute(*arrays)
+
+    def compute(self, *arrays: np.ndarray | None) -> tuple[np.ndarray, ...]:
         with np.errstate(all="ignore"):
             results = self.reference(*arrays)
         return tuple(map(np.asarray, results if isinstance(results, tuple) else (results,)))
@@ -79,9 +86,10 @@ def operator(domain: str, since: int = 1, *, pools: bool = False) -> Callable[[t
     """Defines an operator, which is also a layer, from a class.
 
     The class's fields are the attributes. `reference(self, *arrays)` computes it in numpy, and
-    `lower(self, op, *values)` spells it out in standard ONNX operators. A parameter named
-    `lengths` receives the lengths of a ragged batch. `pools` says that the result has one row per
-    sequence, rather than one per step.
+    `lower(self, op, *values)` spells it out in standard ONNX operators. To be trained, it also has
+    `vjp(self, op, dy, *values)`, which returns each input's gradient. A parameter named `lengths`
+    receives the lengths of a ragged batch. `pools` says that the result has one row per sequence,
+    rather than one per step.
     """
     if not isinstance(domain, str) or not re.fullmatch(r"[A-Za-z_][\w.]*", domain, re.ASCII):
         raise Error(f'operator: expected a domain such as "acme.layers", got {domain!r}')

@@ -62,7 +62,7 @@ def finish(op: Op, metadata: dict[str, str] | None = None) -> onnx.ModelProto:
 def attach_bodies(model: ir.Model, op: Op) -> None:
     for identifier, function in op.functions.items():
         model.functions[identifier] = function
-        since = max(function.meta[_SINCE], model.opset_imports.get(function.domain, 1))
+        since = max(function.meta.get(_SINCE, 1), model.opset_imports.get(function.domain, 1))
         model.opset_imports[function.domain] = since
 
 

@@ -99,6 +99,16 @@ def take_or_zero(op: Op, x: ir.Value, indices: ir.Value) -> ir.Value:
     return shaped(taken, [*dims(indices), *dims(x)[1:]])
 
 
+def subgraph(
+    op: Op, trace: Callable[..., Sequence[ir.Value]], inputs: Sequence[ir.Value] = ()
+) -> ir.Graph:
+    """The graph that `trace(its own builder, *inputs)` builds. It may use outer values."""
+    imports = dict(op.builder.graph.opset_imports)
+    graph = ir.Graph(inputs, [], nodes=[], name="subgraph", opset_imports=imports)
+    graph.outputs.extend(trace(type(op.builder)(graph, parent=op.builder).op, *inputs))
+    return graph
+
+
 def shortcut(
     op: Op,
     condition: ir.Value,
@@ -107,16 +117,37 @@ def shortcut(
 ) -> list[ir.Value]:
     """An If whose `general` branch is always right. Each gets the builder of its own graph."""
 
-    def branch(trace: Callable[[Op], Sequence[ir.Value]]) -> ir.Graph:
-        imports = dict(op.builder.graph.opset_imports)
-        graph = ir.Graph([], [], nodes=[], name="branch", opset_imports=imports)
-        graph.outputs.extend(trace(type(op.builder)(graph, parent=op.builder).op))
-        return graph
-
-    first, second = branch(quick), branch(general)
+    first, second = subgraph(op, quick), subgraph(op, general)
     first.name = SHORTCUT
     results = op.If(condition, then_branch=first, else_branch=second, _outputs=len(first.outputs))
     results = [results] if isinstance(results, ir.Value) else list(results)
     for result, output in zip(results, first.outputs, strict=True):
         result.type = output.type
     return results
+
+
+def zeros_like(op: Op, x: ir.Value) -> ir.Value:
+    zeros = op.Expand(constant(op, 0, dtype_of(x)), op.Shape(x))
+    zeros.shape = x.shape
+    return zeros
+
+
+def reshape_like(op: Op, x: ir.Value, like: ir.Value) -> ir.Value:
+    return reshape(op, x, op.Shape(like), dims(like))
+
+
+def transposed(op: Op, x: ir.Value) -> ir.Value:
+    """`x` with its last two axes swapped."""
+    return op.Transpose(x, perm=[*range(rank(x) - 2), rank(x) - 1, rank(x) - 2])
+
+
+def scatter_add(
+    op: Op, rows: ir.Value, indices: ir.Value, into: ir.Value, axis: int = 0
+) -> ir.Value:
+    """Adds entry `i` of `rows`, along `axis`, at `indices[i]`.
+
+    ScatterND would be shorter, but onnxruntime's threads race on a repeated index.
+    """
+    later = list(range(1, rank(rows) - axis))
+    everywhere = op.Expand(op.Unsqueeze(indices, later) if later else indices, op.Shape(rows))
+    return op.ScatterElements(into, everywhere, rows, axis=axis, reduction="add")

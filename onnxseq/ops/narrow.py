@@ -10,7 +10,7 @@ import onnx_ir as ir
 from onnxseq.ops import segments
 from onnxseq.ops.checks import checked_lengths, guard
 from onnxseq.ops.definition import operator
-from onnxseq.ops.graph import INT64, Op, dims, full, rank, shaped
+from onnxseq.ops.graph import INT64, Op, dims, full, rank, shaped, size, take_or_zero, vector
 from onnxseq.ops.sequences import join, split
 from onnxseq.ops.window import Windowed
 
@@ -52,6 +52,17 @@ class Narrow(Windowed):
         firsts, kept = self._windows(op, x, lengths)
         y = op.Gather(x, segments.runs(op, firsts, kept))
         return shaped(y, [None, *dims(x)[1:]]), kept
+
+    def vjp(self, op: Op, dy: Any, x: ir.Value, lengths: ir.Value | None = None) -> tuple:
+        """Entries outside the window never reached the output, so their gradient is zero."""
+        if lengths is not None:
+            kept = segments.runs(op, *self._windows(op, x, lengths))
+            return (take_or_zero(op, dy[0], segments.invert(op, kept, size(op, x))),)
+        axis = self.resolve_axis(self.axis, rank(x))
+        count = size(op, x, axis)
+        before = op.Add(count, self.start) if self.start < 0 else vector(op, self.start)
+        after = op.Sub(op.Sub(count, before), size(op, dy, axis))
+        return (op.Pad(dy, vector(op, before, after), None, [axis]),)
 
     @property
     def _unit(self) -> str:

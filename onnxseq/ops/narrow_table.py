@@ -7,7 +7,7 @@ import onnx_ir as ir
 
 from onnxseq.ops.checks import checked_lengths
 from onnxseq.ops.definition import operator
-from onnxseq.ops.graph import Op, dims, shaped
+from onnxseq.ops.graph import Op, dims, shaped, size, vector
 from onnxseq.ops.segments import total_of
 from onnxseq.ops.sequences import join, split
 from onnxseq.ops.window import Windowed
@@ -32,6 +32,11 @@ class NarrowTable(Windowed):
         first, kept = self._window(op, x, lengths)
         y = op.Slice(x, first, op.Add(first, total_of(op, kept)), [0])
         return shaped(y, [None, *dims(x)[1:]]), kept
+
+    def vjp(self, op: Op, dy: tuple, x: ir.Value, lengths: ir.Value) -> tuple:
+        before, _ = self._window(op, x, lengths)
+        after = op.Sub(op.Sub(size(op, x), before), size(op, dy[0]))
+        return (op.Pad(dy[0], vector(op, before, after), None, [0]),)
 
     def _window(self, op: Op, x: ir.Value, lengths: ir.Value) -> tuple[ir.Value, ir.Value]:
         """The first step that is kept, and the lengths that are."""

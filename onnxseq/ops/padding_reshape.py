@@ -18,3 +18,6 @@ class PaddingReshape(Operator):
 
     def lower(self, op: Op, x: ir.Value) -> ir.Value:
         return op.Unsqueeze(x, [0])
+
+    def vjp(self, op: Op, dy: ir.Value, x: ir.Value) -> tuple:
+        return (op.Squeeze(dy, [0]),)

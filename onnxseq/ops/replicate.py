@@ -7,9 +7,11 @@ import onnx_ir as ir
 
 from onnxseq.ops.checks import not_negative, one_per_sequence
 from onnxseq.ops.definition import Operator, operator
+from onnxseq.ops.emit import emit
 from onnxseq.ops.graph import Op, dims, rank, shaped
 from onnxseq.ops.segments import owners_of
 from onnxseq.ops.sequences import counts, join
+from onnxseq.ops.variable_length import Pool
 
 
 @operator("onnxseq.replicate")
@@ -54,3 +56,8 @@ class Replicate(Operator):
         if self.count != 1:
             y = op.Expand(y, [self.count if i == axis else 1 for i in range(rank(x) + 1)])
         return shaped(y, [*dims(x)[:axis], self.count, *dims(x)[axis:]])
+
+    def vjp(self, op: Op, dy: ir.Value, x: ir.Value, lengths: ir.Value | None = None) -> tuple:
+        if lengths is not None:
+            return (emit(op, Pool("sum"), dy, lengths),)
+        return (op.ReduceSum(dy, [self.new_axis(rank(x))], keepdims=0),)

@@ -46,3 +46,8 @@ def last_steps(op: Op, lengths: ir.Value) -> ir.Value:
 
 def unless_empty(op: Op, indices: ir.Value, lengths: ir.Value) -> ir.Value:
     return shaped(op.Where(op.Greater(lengths, 0), indices, -1), dims(lengths))
+
+
+def edge_steps(op: Op, lengths: ir.Value, *, last: bool) -> ir.Value:
+    """Each sequence's first or last step, or -1 if it has none."""
+    return last_steps(op, lengths) if last else unless_empty(op, starts_of(op, lengths), lengths)

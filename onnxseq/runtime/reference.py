@@ -25,7 +25,8 @@ from onnxseq.runtime.standard_ops import corrections
 
 
 class ReferenceBackend:
-    def __init__(self, model: onnx.ModelProto) -> None:
+    def __init__(self, model: onnx.ModelProto, *, any_precision: bool = False) -> None:
+        """`any_precision` lets float64 into float32 operators, for finite differences."""
         plain = ir.to_proto(without_functions(model))
         opsets = opsets_of(plain)
         kinds = {(node.domain, node.op_type) for node in walk(plain.graph.node)}
@@ -34,7 +35,10 @@ class ReferenceBackend:
         self.borrowed = sorted(kind for kind in kinds - ours if not _has_reference(*kind, opsets))
         new_ops = [
             *corrections(opsets.get("", 1)),
-            *(type(name, (_Defined,), {"op_domain": domain}) for domain, name in ours),
+            *(
+                type(name, (_Defined,), {"op_domain": domain, "checks_types": not any_precision})
+                for domain, name in ours
+            ),
             *(type(name, (_Borrowed,), {"op_domain": domain}) for domain, name in self.borrowed),
         ]
         try:
@@ -63,10 +67,12 @@ class _Custom(OpRun):
 
 
 class _Defined(_Custom):
+    checks_types: bool
+
     def _run(self, *arrays: np.ndarray | None) -> tuple[np.ndarray, ...]:
         operator = operator_of(self.onnx_node, self.run_params["opsets"])
         assert operator is not None
-        return operator.evaluate(*arrays)
+        return operator.evaluate(*arrays) if self.checks_types else operator.compute(*arrays)
 
 
 class _Borrowed(_Custom):

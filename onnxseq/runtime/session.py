@@ -12,6 +12,7 @@ from onnxseq.errors import Error, InputError
 from onnxseq.runtime import native
 from onnxseq.runtime.feeds import check_feeds, flatten, summarise, unflatten
 from onnxseq.runtime.files import ModelSource, read_model, walk
+from onnxseq.runtime.gradient_io import GradientCalls, GradientPorts
 from onnxseq.runtime.nodes import check_nodes
 from onnxseq.runtime.onnxruntime_backend import (
     new_options,
@@ -55,6 +56,8 @@ class Session:
         proto = read_model(model, external_data=backend in ("reference", "extensions"))
         check_nodes(proto)
         self._signature = Signature.of(proto)
+        ports = GradientPorts.of(proto)
+        self._gradients = ports and GradientCalls(proto, ports)
         self._output_names = [output.name for output in proto.graph.output]
         self._aborts_on_empty = backend != "reference" and _has_bare_recurrence(
             proto, self._signature
@@ -62,13 +65,27 @@ class Session:
         self._backend = _open(model, proto, backend, threads and int(threads), providers)
 
     def __call__(self, /, *args: Any, **named: Any) -> Any:
-        results = self.run(self._output_names, flatten(self._signature, args, named))
-        return unflatten(
-            self._signature.outputs, dict(zip(self._output_names, results, strict=True))
-        )
+        if self._gradients is not None:
+            feeds, lengths = self._gradients.flatten(args, named)
+            return self._gradients.unflatten(feeds, lengths, self._run_all(feeds))
+        results = self._run_all(flatten(self._signature, args, named))
+        return unflatten(self._signature.outputs, results)
+
+    def _run_all(self, feeds: Mapping[str, Any]) -> dict[str, Any]:
+        return dict(zip(self._output_names, self._run(self._output_names, feeds), strict=True))
 
     def run(self, output_names: Sequence[str] | None, feeds: Mapping[str, Any]) -> list[Any]:
         """onnxruntime's `run`: flat tensors, of exactly the model's types, by name."""
+        return self._run(output_names, feeds)
+
+    def _run(
+        self,
+        output_names: Sequence[str] | None,
+        given: Mapping[str, Any],
+        state: Mapping[str, Any] = {},
+    ) -> list[Any]:
+        """`state` is fed too, but an error does not list it."""
+        feeds = {**given, **state} if state else given
         if self.backend == "reference":
             check_feeds(self._signature, feeds)
         elif self._aborts_on_empty:
@@ -79,7 +96,7 @@ class Session:
             failure = error
         check_feeds(self._signature, feeds)
         explained = translate(failure, "the model failed")
-        came = summarise(self._signature, feeds)
+        came = summarise(self._signature, given)
         raise type(explained)(f"{explained} (inputs: {came})") from (
             None if isinstance(explained, InputError) else failure
         )

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from typing import Any
 
 import numpy as np
@@ -10,6 +11,7 @@ from onnx.reference.op_run import OpRun
 from onnxseq.errors import InputError
 from onnxseq.ops.checks import failed_check
 from onnxseq.runtime.standard_rnn import GRU, LSTM, RNN
+from onnxseq.runtime.standard_windows import ConvTranspose, MaxPool
 
 Array = np.ndarray
 
@@ -72,7 +74,44 @@ class BatchNormalization(OpRun):
         return (((x - mean) / np.sqrt(variance + epsilon) * scale + bias).astype(x.dtype),)
 
 
+class Erf(OpRun):
+    """onnx's computes in float32, whatever the type."""
+
+    def _run(self, x: Array) -> tuple[Array]:
+        values = np.fromiter(map(math.erf, x.ravel().tolist()), np.float64, x.size)
+        return (values.reshape(x.shape).astype(x.dtype),)
+
+
+class ScatterElements(OpRun):
+    """onnx's loops in Python, and a gradient has many elements."""
+
+    def _run(
+        self, x: Array, indices: Array, updates: Array, axis: int = 0, reduction: str = "none"
+    ) -> tuple[Array]:
+        y = x.copy()
+        places: list[Array] = list(np.indices(indices.shape, sparse=True))
+        places[axis] = indices
+        if reduction == "none":
+            y[tuple(places)] = updates
+        else:
+            combine = {"add": np.add, "mul": np.multiply, "max": np.maximum, "min": np.minimum}
+            combine[reduction].at(y, tuple(places), updates)
+        return (y,)
+
+
+class LayerNormalization(OpRun):
+    """onnx's computes in float32, whatever the type."""
+
+    def _run(self, x: Array, scale: Array, bias: Any = None, **given: Any) -> tuple[Array, ...]:
+        axes = tuple(range(given["axis"] % x.ndim, x.ndim))
+        mean = x.mean(axes, np.float64, keepdims=True)
+        inverse = (((x - mean) ** 2).mean(axes, keepdims=True) + given["epsilon"]) ** -0.5
+        y = (x - mean) * inverse * scale + (0 if bias is None else bias)
+        return y.astype(x.dtype), mean.astype(np.float32), inverse.astype(np.float32)
+
+
 def corrections(opset: int) -> list[type[OpRun]]:
-    chosen: list[type[OpRun]] = [Gather, Loop, LSTM, GRU, RNN]
+    chosen: list[type[OpRun]] = [Erf, Gather, LayerNormalization, Loop, ScatterElements]
+    chosen += [ConvTranspose, MaxPool, LSTM, GRU, RNN]
     chosen += [Softmax, type("LogSoftmax", (Softmax,), {})] if opset < 13 else [LogSoftmax]
     return [*chosen, BatchNormalization] if opset < 14 else chosen

@@ -1,5 +1,6 @@
 // Compiled once per instruction set: see add_microkernels in CMakeLists.txt.
 #include "kernels/isa/cells.h"
+#include "kernels/isa/cells_backward.h"
 #include "kernels/isa/multiply.h"
 
 #define ONNXSEQ_QUOTE(text) #text
@@ -8,8 +9,9 @@
 namespace onnxseq::isa {
 
 extern const Microkernels ONNXSEQ_ISA = {
-    ONNXSEQ_NAME(ONNXSEQ_ISA), kLanes, kTileRows, multiply,
+    ONNXSEQ_NAME(ONNXSEQ_ISA), kLanes, kTileRows, multiply, transpose, copy_panel,
     lstm_cell, gru_gates, gru_cell, rnn_cell,
+    lstm_backward, gru_backward_update, gru_backward_reset, rnn_backward,
 };
 
 }  // namespace onnxseq::isa

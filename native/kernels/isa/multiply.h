@@ -75,5 +75,23 @@ inline void multiply(const Product& p) {
   }
 }
 
+inline void transpose(const float* rows, Size count, Size depth, float* panel) {
+  if (count == kLanes) {  // A fixed count lets the compiler build each vector in a register.
+    for (Size k = 0; k < depth; ++k) {
+      Vec column{};
+      for (Size lane = 0; lane < kLanes; ++lane) column[lane] = rows[lane * depth + k];
+      store(panel + k * kLanes, column);
+    }
+    return;
+  }
+  for (Size lane = 0; lane < count; ++lane) {
+    for (Size k = 0; k < depth; ++k) panel[k * kLanes + lane] = rows[lane * depth + k];
+  }
+}
+
+inline void copy_panel(const float* columns, Size count, Size stride, Size depth, float* panel) {
+  for (Size k = 0; k < depth; ++k) store(panel + k * kLanes, load(columns + k * stride, count));
+}
+
 }  // namespace
 }  // namespace onnxseq

@@ -38,17 +38,8 @@ _SHUT = -1e9  # Saturates a gate, whatever the state and bias add.
 
 
 class Body:
-    def __init__(
-        self,
-        op: Op,
-        layer: Recurrent,
-        inputs: Inputs[ir.Value],
-        *,
-        reset_after: bool = False,
-        relu: bool = False,
-    ) -> None:
+    def __init__(self, op: Op, layer: Recurrent, inputs: Inputs[ir.Value]) -> None:
         self.op, self.layer, self.inputs = op, layer, inputs
-        self.reset_after, self.relu = reset_after, relu
         self.sizes, self.directions = layer.sizes(inputs), len(layer.reversals)
         self.lengths = checked_batch(op, layer, inputs)
 
@@ -92,7 +83,7 @@ class Body:
         op, inputs = self.op, self.inputs
         finite = finite_steps(op, inputs.x, self.lengths)
         has_state = inputs.initial_h is not None or inputs.initial_c is not None
-        padded = has_state or self.relu or self._wants_cell
+        padded = has_state or self.layer.relu or self._wants_cell
         y, *final_c = self._padded() if padded else [self._packed(finite)]
         return [poison(op, y, finite), *final_c]
 
@@ -102,7 +93,7 @@ class Body:
 
     def _packed(self, finite: ir.Value) -> ir.Value:
         op = self.op
-        layout = shared_rows(op, self.lengths)
+        layout = shared_rows(op, self.lengths, gap=1, tiled=True)
         sources = layout.sources(op, usable=finite)
         channels, weights = self._resets(_gaps(op, sources))
         x = op.Concat(take_or_zero(op, self.inputs.x, sources), *channels, axis=2)
@@ -119,7 +110,7 @@ class Body:
             weight = column(_SHUT, _SHUT, 0)
             if B is not None:
                 bias = op.Slice(B, [0], [3 * hidden], [1])
-                if not self.reset_after:
+                if not self.layer.reset_after:
                     bias = op.Add(bias, op.Slice(B, [3 * hidden], [6 * hidden], [1]))
                 weight = op.Sub(weight, op.Mul(op.Unsqueeze(bias, [2]), column(0, 0, 1)))
             return [gaps], [weight]
@@ -169,7 +160,7 @@ class Body:
         op, x = self.op, self.inputs.x
         columns, weights = [x], [self.inputs.W]
         for d, reverse in enumerate(self.layer.reversals):
-            firsts = edge_steps(op, self.lengths, last=reverse)
+            firsts = segments.edge_steps(op, self.lengths, last=reverse)
             owners = segments.invert(op, firsts, op.Add(size(op, x), 1))
             owners = shaped(op.Slice(owners, [0], [-1]), [None])
             columns.append(take_or_zero(op, op.Gather(initial_h, d), owners))
@@ -202,8 +193,8 @@ class Body:
             "direction": layer.direction if only is None else "forward",
         }
         if layer.cell == "GRU":
-            attributes["linear_before_reset"] = int(self.reset_after)
-        if self.relu:
+            attributes["linear_before_reset"] = int(self.layer.reset_after)
+        if self.layer.relu:
             attributes["activations"] = ["Relu"] * (self.directions if only is None else 1)
         node = getattr(op, layer.cell)
         if not self._wants_cell:
@@ -231,7 +222,7 @@ class Body:
     def _last_outputs(self, y: ir.Value) -> ir.Value:
         op, finals = self.op, []
         for d, reverse in enumerate(self.layer.reversals):
-            last = take_or_zero(op, y, edge_steps(op, self.lengths, last=not reverse))
+            last = take_or_zero(op, y, segments.edge_steps(op, self.lengths, last=not reverse))
             finals.append(op.Unsqueeze(op.Gather(last, d, axis=1), [0]))
         return op.Concat(*finals, axis=0)
 
@@ -263,10 +254,3 @@ def checked_batch(op: Op, layer: Recurrent, inputs: Inputs[ir.Value]) -> ir.Valu
             wrong = checks.differs(op, op.Shape(state), vector(op, count, size(op, lengths), width))
             lengths = checks.guard(op, lengths, wrong, label, expected)
     return lengths
-
-
-def edge_steps(op: Op, lengths: ir.Value, *, last: bool) -> ir.Value:
-    """Each sequence's first or last step, or -1 if it has none."""
-    if last:
-        return segments.last_steps(op, lengths)
-    return segments.unless_empty(op, segments.starts_of(op, lengths), lengths)

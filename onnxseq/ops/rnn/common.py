@@ -25,26 +25,38 @@ class Inputs(NamedTuple, Generic[_T]):
     P: _T | None = None
 
 
+class GradientInputs(NamedTuple, Generic[_T]):
+    saved: _T
+    previous: _T
+    lengths: _T
+    R: _T
+    dy: _T
+    d_final_h: _T | None = None
+    d_final_c: _T | None = None
+    P: _T | None = None
+
+
 class Sizes(NamedTuple):
     input: int
     hidden: int
     output: int  # of the state that is fed back: `hidden` unless projected
 
 
-class Recurrent(Operator):
+class Directed(Operator):
     dtypes = ("float32",)
     cell: ClassVar[str]
     gates: ClassVar[int]
 
     direction: str
-    final_state: bool
 
     def __post_init__(self) -> None:
         known = self.direction in ("forward", "reverse", "bidirectional")
         self.expect(known, "direction forward, reverse or bidirectional", repr(self.direction))
+        activation = getattr(self, "activation", "tanh")
+        self.expect(activation in ("tanh", "relu"), "activation tanh or relu", repr(activation))
 
     def label(self) -> str:
-        return self.cell
+        return type(self).__name__
 
     @property
     def reversals(self) -> tuple[bool, ...]:
@@ -52,6 +64,25 @@ class Recurrent(Operator):
         return (
             (False, True) if self.direction == "bidirectional" else (self.direction == "reverse",)
         )
+
+    @property
+    def saved_blocks(self) -> int:
+        """Each step saves its activated gates, then an LSTM its old cell, and a GRU the
+        candidate's recurrent term."""
+        return self.gates + (self.cell != "RNN")
+
+    @property
+    def reset_after(self) -> bool:
+        return getattr(self, "linear_before_reset", False)
+
+    @property
+    def relu(self) -> bool:
+        return getattr(self, "activation", None) == "relu"
+
+
+class Recurrent(Directed):
+    final_state: bool
+    save: bool
 
     def sizes(self, inputs: Inputs[Any]) -> Sizes:
         """Checks every size that is known: all of an array's, some of a graph value's."""
@@ -72,11 +103,11 @@ class Recurrent(Operator):
             (inputs.initial_c, [count, batch, hidden], C_SHAPE),
         ):
             if tensor is not None:
-                self.expect(_may_match(tensor.shape, shape), expected, list(tensor.shape))
+                self.expect(may_match(tensor.shape, shape), expected, list(tensor.shape))
         return Sizes(w[2], hidden, output)
 
 
-def _may_match(shape: Sequence[Any], wanted: Sequence[Any]) -> bool:
+def may_match(shape: Sequence[Any], wanted: Sequence[Any]) -> bool:
     return len(shape) == len(wanted) and all(
         a == b
         for a, b in zip(shape, wanted, strict=True)

@@ -58,23 +58,23 @@ def one_row_each(op: Op, lengths: ir.Value, reverse: bool) -> Layout:
     return Layout(largest(op, lengths, 1), op.Max(size(op, lengths), 1), times, owners)
 
 
-def shared_rows(op: Op, lengths: ir.Value) -> Layout:
-    """Several sequences to a row, a gap after each, without a loop and in O(batch log batch).
+def shared_rows(op: Op, lengths: ir.Value, *, gap: int, tiled: bool) -> Layout:
+    """Several sequences to a row, `gap` steps apart, without a loop and in O(batch log batch).
 
     The longest sequences open one row each. The others are poured into the room that is left, in
     two rounds, so that the shortest level out what the first round left uneven.
     """
     batch = size(op, lengths)
     spans = vector(
-        op, op.Add(lengths, op.Min(lengths, 1)), 0
+        op, op.Add(lengths, op.Min(lengths, gap)), 0
     )  # The 0 keeps every vector non-empty.
     count = op.Add(batch, 1)
     spans, order = op.TopK(spans, count, _outputs=2)
-    total, longest = segments.total_of(op, spans), op.Max(op.Gather(spans, [0]), 2)
+    total, longest = segments.total_of(op, spans), op.Max(op.Gather(spans, [0]), 1 + gap)
     rows = op.Max(op.Div(total, longest), 1)
-    rows = op.Sub(
-        rows, op.Mul(op.Mod(rows, _ROWS_PER_TILE), _flag(op, op.Greater(rows, _ROWS_PER_TILE)))
-    )
+    if tiled:
+        several = _flag(op, op.Greater(rows, _ROWS_PER_TILE))
+        rows = op.Sub(rows, op.Mul(op.Mod(rows, _ROWS_PER_TILE), several))
 
     loads = op.Slice(spans, [0], rows)
     row_of, offset_of = [count_to(op, rows)], [full(op, rows, 0, INT64)]
@@ -84,10 +84,10 @@ def shared_rows(op: Op, lengths: ir.Value) -> Layout:
         loads, row, offset = _pour(op, op.Slice(spans, first, end), loads, level)
         row_of.append(row)
         offset_of.append(offset)
-    steps = op.Max(op.Sub(op.ReduceMax(loads, keepdims=1), 1), 1)
+    steps = op.Max(op.Sub(op.ReduceMax(loads, keepdims=1), gap), 1)
 
     # With nearly equal lengths, a row for each is the tighter fit.
-    alone_rows, alone_steps = op.Max(batch, 1), op.Sub(longest, 1)
+    alone_rows, alone_steps = op.Max(batch, 1), op.Sub(longest, gap)
     share = op.Less(op.Mul(steps, rows), op.Mul(alone_steps, alone_rows))
     rank_of = op.Slice(segments.invert(op, order, count), [0], [-1])
     row = op.Where(share, op.Gather(vector(op, *row_of), rank_of), count_to(op, batch))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 from typing import Any
 
 import numpy as np
@@ -9,26 +10,41 @@ import onnx_ir as ir
 
 from onnxseq.ops.definition import operator
 from onnxseq.ops.graph import Op
-from onnxseq.ops.rnn import reference
+from onnxseq.ops.rnn import gradient, reference, scan
 from onnxseq.ops.rnn.body import Body
 from onnxseq.ops.rnn.common import Inputs, Recurrent
 
 Array = np.ndarray
 
 
+class _Recurrence(Recurrent):
+    def lower(self, op: Op, *inputs: ir.Value) -> Any:
+        if self.save:
+            return scan.forward(op, self, Inputs(*inputs))
+        return Body(op, self, Inputs(*inputs)).lower()
+
+    def for_backward(self: Any) -> Recurrent:
+        return dataclasses.replace(self, save=True)
+
+    def vjp(self, op: Op, dy: tuple, *inputs: ir.Value, y: tuple) -> tuple:
+        return gradient.vjp(op, self, Inputs(*inputs), y, dy)
+
+
 @operator("onnxseq.rnn")
-class LSTM(Recurrent):
+class LSTM(_Recurrence):
     """ONNX's LSTM on a ragged batch, without peepholes. Gates are in the order i, o, f, c.
 
     `x` is `[total steps, input]`, and the result `[total steps, directions * output]`. With a
     projection `P`, `[directions, output, hidden]`, each step's output and fed-back state is
     `P @ h`. `final_state` adds the outputs `final_h` and `final_c`, shaped like `initial_h`
     (`[directions, batch, output]`) and `initial_c` (`[directions, batch, hidden]`). An empty
-    sequence passes its initial state through.
+    sequence passes its initial state through. `save` adds the last two outputs, `saved` and
+    `previous`, for the gradient operator.
     """
 
     direction: str = "forward"
     final_state: bool = False
+    save: bool = False
 
     cell = "LSTM"
     gates = 4
@@ -47,12 +63,9 @@ class LSTM(Recurrent):
         inputs = Inputs(x, lengths, W, R, B, initial_h, initial_c, P)
         return reference.run(self, reference.lstm_step, inputs)
 
-    def lower(self, op: Op, *inputs: ir.Value) -> Any:
-        return Body(op, self, Inputs(*inputs)).lower()
-
 
 @operator("onnxseq.rnn")
-class GRU(Recurrent):
+class GRU(_Recurrence):
     """ONNX's GRU on a ragged batch. Gates are in the order z, r, h, and shapes as for LSTM.
 
     `linear_before_reset` applies the reset gate after the recurrent product, as PyTorch does.
@@ -62,6 +75,7 @@ class GRU(Recurrent):
     direction: str = "forward"
     linear_before_reset: bool = False
     final_state: bool = False
+    save: bool = False
 
     cell = "GRU"
     gates = 3
@@ -75,15 +89,12 @@ class GRU(Recurrent):
         B: Array | None = None,
         initial_h: Array | None = None,
     ) -> Any:
-        step = reference.gru_step(self.linear_before_reset)
+        step = reference.gru_step(self.reset_after)
         return reference.run(self, step, Inputs(x, lengths, W, R, B, initial_h))
-
-    def lower(self, op: Op, *inputs: ir.Value) -> Any:
-        return Body(op, self, Inputs(*inputs), reset_after=self.linear_before_reset).lower()
 
 
 @operator("onnxseq.rnn")
-class RNN(Recurrent):
+class RNN(_Recurrence):
     """ONNX's RNN on a ragged batch, with `activation` tanh or relu, and shapes as for LSTM.
 
     `final_state` adds the output `final_h`.
@@ -92,14 +103,10 @@ class RNN(Recurrent):
     direction: str = "forward"
     activation: str = "tanh"
     final_state: bool = False
+    save: bool = False
 
     cell = "RNN"
     gates = 1
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        known = self.activation in ("tanh", "relu")
-        self.expect(known, "activation tanh or relu", repr(self.activation))
 
     def reference(
         self,
@@ -110,8 +117,5 @@ class RNN(Recurrent):
         B: Array | None = None,
         initial_h: Array | None = None,
     ) -> Any:
-        step = reference.rnn_step(self.activation == "relu")
+        step = reference.rnn_step(self.relu)
         return reference.run(self, step, Inputs(x, lengths, W, R, B, initial_h))
-
-    def lower(self, op: Op, *inputs: ir.Value) -> Any:
-        return Body(op, self, Inputs(*inputs), relu=self.activation == "relu").lower()

@@ -7,6 +7,7 @@ import onnx_ir as ir
 
 from onnxseq.ops import checks, segments
 from onnxseq.ops.definition import Operator, operator
+from onnxseq.ops.emit import emit
 from onnxseq.ops.graph import (
     Op,
     count_to,
@@ -17,6 +18,7 @@ from onnxseq.ops.graph import (
     shaped,
     size,
     take_or_zero,
+    vector,
 )
 from onnxseq.ops.sequences import counts, join, split
 
@@ -42,6 +44,9 @@ class ToPadded(Operator):
         sources = op.Where(op.Less(positions, op.Unsqueeze(lengths, [1])), steps, -1)
         return take_or_zero(op, x, shaped(sources, [*dims(lengths), None]))
 
+    def vjp(self, op: Op, dy: ir.Value, x: ir.Value, lengths: ir.Value) -> tuple:
+        return (emit(op, FromPadded(), dy, lengths),)
+
 
 @operator("onnxseq.variable_length")
 class FromPadded(Operator):
@@ -62,3 +67,9 @@ class FromPadded(Operator):
         lengths = checks.guard(op, lengths, op.Greater(lengths, steps), label, _WITHIN)
         firsts = op.Mul(count_to(op, size(op, lengths)), steps)
         return op.Gather(merge_leading(op, x), segments.runs(op, firsts, lengths))
+
+    def vjp(self, op: Op, dy: ir.Value, x: ir.Value, lengths: ir.Value) -> tuple:
+        padded = emit(op, ToPadded(), dy, lengths)
+        return (
+            op.Pad(padded, vector(op, 0, op.Sub(size(op, x, 1), size(op, padded, 1))), None, [1]),
+        )

@@ -8,6 +8,7 @@ import onnx_ir as ir
 from onnxseq.ops import segments
 from onnxseq.ops.checks import checked_lengths
 from onnxseq.ops.definition import Operator, operator
+from onnxseq.ops.emit import emit
 from onnxseq.ops.graph import (
     Op,
     along_rows,
@@ -61,6 +62,21 @@ class Pool(Operator):
             has_steps = along_rows(op, op.Greater(lengths, 0), x)
             pooled = op.Where(has_steps, pooled, constant(op, 0, dtype))
         return shaped(pooled, [*dims(lengths), *dims(x)[1:]])
+
+    def vjp(self, op: Op, dy: ir.Value, x: ir.Value, lengths: ir.Value, *, y: ir.Value) -> tuple:
+        """Steps that tie for the maximum share its gradient evenly."""
+        if self.mode == "last":
+            # Empty sequences all land in one spare slot at the end.
+            owners = segments.invert(op, segments.last_steps(op, lengths), op.Add(size(op, x), 1))
+            return (take_or_zero(op, dy, shaped(op.Slice(owners, [0], [-1]), [None])),)
+        owners = segments.owners_of(op, lengths)
+        if self.mode == "max":
+            wins = shaped(op.Cast(op.Equal(x, op.Gather(y, owners)), to=x.dtype), dims(x))
+            ties = emit(op, Pool("sum"), wins, lengths)
+            return (op.Mul(wins, op.Gather(op.Div(dy, ties), owners)),)
+        if self.mode == "mean":
+            dy = op.Div(dy, along_rows(op, op.Cast(lengths, to=x.dtype), x))
+        return (op.Gather(dy, owners),)
 
     def _expect_floats(self, dtype: np.dtype) -> None:
         self.expect(self.mode == "last" or dtype.kind == "f", "x of type float32 or float64", dtype)

@@ -7,6 +7,7 @@ import onnx_ir as ir
 
 from onnxseq.ops import checks, segments
 from onnxseq.ops.definition import Operator, operator
+from onnxseq.ops.emit import emit
 from onnxseq.ops.graph import (
     BOOL,
     Op,
@@ -111,6 +112,9 @@ class FromSamples(_Planned):
         sources = grid.as_rows(segments.invert(op, grid.steps(), grid.count))
         return take_or_zero(op, x, sources), op.Less(sources, 0)
 
+    def vjp(self, op: Op, dy: tuple, x: ir.Value, *plan: ir.Value) -> tuple:
+        return (emit(op, ToSamples(), dy[0], *plan),)
+
 
 @operator(DOMAIN)
 class ToSamples(_Planned):
@@ -128,6 +132,9 @@ class ToSamples(_Planned):
         self.expect(rank(x) >= 2, _PACKED)
         grid = _Grid(op, self.label(), lengths, rows, offsets)
         return op.Gather(grid.as_slots(x), grid.steps())
+
+    def vjp(self, op: Op, dy: ir.Value, x: ir.Value, *plan: ir.Value) -> tuple:
+        return (emit(op, FromSamples(), dy, *plan)[0],)
 
 
 @operator(DOMAIN, pools=True)
@@ -150,6 +157,9 @@ class ToFinal(_Planned):
         self.expect(rank(x) >= 2, _PACKED)
         grid = _Grid(op, self.label(), lengths, rows, offsets)
         return take_or_zero(op, grid.as_slots(x), grid.finals())
+
+    def vjp(self, op: Op, dy: ir.Value, x: ir.Value, *plan: ir.Value) -> tuple:
+        return (emit(op, FromFinal(), dy, *plan),)
 
 
 @operator(DOMAIN)
@@ -175,6 +185,9 @@ class FromFinal(_Planned):
         sources = segments.invert(op, grid.finals(), op.Add(grid.count, 1))
         return take_or_zero(op, x, grid.as_rows(op.Slice(sources, [0], [-1])))
 
+    def vjp(self, op: Op, dy: ir.Value, x: ir.Value, *plan: ir.Value) -> tuple:
+        return (emit(op, ToFinal(), dy, *plan),)
+
 
 @operator(DOMAIN)
 class ZeroMask(Operator):
@@ -193,3 +206,6 @@ class ZeroMask(Operator):
         if x.dtype == BOOL:
             return shaped(op.And(x, op.Not(mask)), dims(x))
         return shaped(op.Where(mask, constant(op, 0, dtype_of(x)), x), dims(x))
+
+    def vjp(self, op: Op, dy: ir.Value, x: ir.Value, mask: ir.Value) -> tuple:
+        return (emit(op, self, dy, mask),)

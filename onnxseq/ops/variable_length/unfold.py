@@ -8,7 +8,7 @@ import onnx_ir as ir
 from onnxseq.ops import segments
 from onnxseq.ops.checks import checked_lengths, guard
 from onnxseq.ops.definition import Operator, operator
-from onnxseq.ops.graph import Op, count_to, dims, shaped, take_or_zero, vector
+from onnxseq.ops.graph import Op, count_to, dims, merge_leading, shaped, size, take_or_zero, vector
 from onnxseq.ops.sequences import join, split
 
 
@@ -56,6 +56,19 @@ class Unfold(Operator):
     def lower(self, op: Op, x: ir.Value, lengths: ir.Value) -> tuple[ir.Value, ir.Value]:
         sources, windows = self._sources(op, x, lengths)
         return take_or_zero(op, x, sources), windows
+
+    def vjp(self, op: Op, dy: tuple, x: ir.Value, lengths: ir.Value) -> tuple:
+        """At one place of the kernel, no two windows see the same step."""
+        sources, _ = self._sources(op, x, lengths)
+        places, slots = count_to(op, vector(op, self.kernel)), op.Add(size(op, x), 1)
+        # Padding lands in a spare slot for each place.
+        steps = op.Where(op.Less(sources, 0), size(op, x), sources)
+        targets = op.Reshape(op.Add(op.Mul(steps, self.kernel), places), [-1])
+        seen_by = op.Reshape(
+            segments.invert(op, targets, op.Mul(slots, self.kernel)), [-1, self.kernel]
+        )
+        seen_by = shaped(op.Slice(seen_by, [0], [-1], [0]), [None, self.kernel])
+        return (op.ReduceSum(take_or_zero(op, merge_leading(op, dy[0]), seen_by), [1], keepdims=0),)
 
     def count_windows(self, op: Op, lengths: ir.Value) -> ir.Value:
         has_steps = op.Greater(lengths, 0)

@@ -1,0 +1,45 @@
+#include <algorithm>
+
+#include "kernels/adam.h"
+#include "ort/boundary.h"
+
+namespace onnxseq {
+namespace {
+
+class AdamKernel final : public Kernel {
+ public:
+  void compute(Call& call) const override {
+    const Tensor weight = call.input(0), gradient = call.input(1), mean = call.input(2),
+                 square = call.input(3), factors = call.input(4);
+    const auto like_weight = [&](const Tensor& tensor) {
+      return weight.rank <= Tensor::kMaxRank && tensor.is(abi::kFloat, weight.rank) &&
+             std::equal(weight.shape, weight.shape + weight.rank, tensor.shape);
+    };
+    if (!(like_weight(weight) && like_weight(gradient) && like_weight(mean) &&
+          like_weight(square) && factors.is_floats({6}))) {
+      throw BadInput("AdamW", "four tensors of one shape, of rank 8 at most, and six factors");
+    }
+    const int64_t* const end = weight.shape + weight.rank;
+    Size size = std::find(weight.shape, end, 0) == end;
+    for (const int64_t* dim = weight.shape; dim != end; ++dim) size *= *dim;
+    const AdamTensors tensors{weight.floats(), gradient.floats(), mean.floats(), square.floats(),
+                              call.output_like(0, weight), call.output_like(1, weight),
+                              call.output_like(2, weight)};
+    if (size > 0 && !(tensors.new_weight && tensors.new_mean && tensors.new_square)) {
+      throw BadInput("AdamW", "a node with three outputs");
+    }
+    const float* f = factors.floats();
+    adam_update(size, {f[0], f[1], f[2], f[3], f[4], f[5]}, tensors, call);
+  }
+};
+
+}  // namespace
+
+std::vector<Operator> optimizer_operators() {
+  const Parameter floats{abi::kFloat, abi::kRequired};
+  return {{"onnxseq.optimizer", "AdamW", std::vector<Parameter>(5, floats),
+           std::vector<Parameter>(3, floats),
+           [](const Node&) { return std::make_unique<AdamKernel>(); }}};
+}
+
+}  // namespace onnxseq

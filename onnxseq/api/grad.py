@@ -1,0 +1,31 @@
+"""`grad`."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+
+import onnx
+
+from onnxseq.api.writing import write_model
+from onnxseq.autodiff.gradient_model import gradient_model
+from onnxseq.checking.validate import CheckFailed, Validator
+from onnxseq.runtime.files import ModelSource, PathLike, read_model
+
+
+def grad(
+    model: ModelSource, wrt: Iterable[str] | str | None = None, path: PathLike | None = None
+) -> onnx.ModelProto:
+    """A model that also computes gradients, in reverse mode.
+
+    It has an input `<output>_grad` for each float output, and an output `<name>_grad` for each name
+    in `wrt`: inputs or initializers, by default the weights. Given a `path`, it is checked against
+    finite differences and on every backend, and written only if it passes.
+    """
+    source = read_model(model)
+    result = gradient_model(source, wrt)
+    if path is not None:
+        validator = Validator(result, forward=source)
+        if not (report := validator.run(validator.generated())).ok:
+            raise CheckFailed(f"the gradient model failed its check:\n{report}")
+        write_model(result, path)
+    return result

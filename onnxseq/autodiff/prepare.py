@@ -1,0 +1,125 @@
+"""Brings a model, as it was downloaded, into the form that the rules are written for."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+
+import onnx
+import onnx.inliner
+import onnx_ir as ir
+from onnx_ir.passes.common import InlinePass, RemoveUnusedFunctionsPass, TopologicalSortPass
+
+from onnxseq.autodiff.extension import extending, replace
+from onnxseq.autodiff.standard_rnn import as_ragged, obstacle
+from onnxseq.autodiff.sweep import Path, is_float
+from onnxseq.errors import Error
+from onnxseq.ops.definition import find
+from onnxseq.ops.emit import emit
+from onnxseq.ops.graph import IR_VERSION, OPSET
+from onnxseq.runtime.files import opsets_of
+from onnxseq.runtime.nodes import check_nodes, operator_of
+
+# These are differentiated through the functions that ONNX defines them by.
+EXPANDED = (
+    "Attention",
+    "GroupNormalization",
+    "MeanVarianceNormalization",
+    "NegativeLogLikelihoodLoss",
+    "RMSNormalization",
+    "RotaryEmbedding",
+    "SoftmaxCrossEntropyLoss",
+    "Swish",
+)
+_MOST_EXPANSIONS = 3  # One may be defined by another.
+
+
+def prepare(proto: onnx.ModelProto) -> ir.Model:
+    """A sorted copy at our opset, with shapes, and no functions but those of our operators."""
+    check_nodes(proto)
+    try:
+        model, opsets = ir.from_proto(proto), opsets_of(proto)
+        InlinePass(lambda function: not find(function.domain, function.name, opsets))(model)
+        RemoveUnusedFunctionsPass()(model)
+        TopologicalSortPass()(model)
+        model.ir_version = IR_VERSION
+        model.opset_imports.setdefault("", model.opset_imports.pop("ai.onnx", OPSET))
+        proto = ir.to_proto(model)
+        if opsets.get("", OPSET) < OPSET:
+            proto = _at_our_opset(proto)
+        for _ in range(_MOST_EXPANSIONS):
+            proto = onnx.shape_inference.infer_shapes(proto, data_prop=True)
+            if not (kinds := [("", n.op_type) for n in proto.graph.node if n.op_type in EXPANDED]):
+                break
+            proto = onnx.inliner.inline_selected_functions(
+                proto, kinds, inline_schema_functions=True
+            )
+        if opsets_of(proto)[""] > OPSET:
+            proto = onnx.shape_inference.infer_shapes(_at_our_opset(proto), data_prop=True)
+        return _with_ranks(ir.from_proto(proto))
+    except Exception as error:
+        cause = error.__cause__ or error
+        raise Error(
+            f"cannot bring the model to opset {OPSET} and infer its shapes: {cause}"
+        ) from error
+
+
+def for_backward(model: ir.Model, sources: Iterable[ir.Value], names: Iterable[str]) -> Path:
+    """Swaps in the nodes that keep what their gradients need, and returns the path to `names`."""
+    sources, names = list(sources), set(names)
+
+    def path() -> Path:
+        return Path(model.graph, sources, (y for y in model.graph.outputs if y.name in names))
+
+    for node in path().nodes:
+        if not node.domain and node.op_type in ("LSTM", "GRU", "RNN") and not obstacle(node):
+            with extending(model, "ragged", before=node) as op:
+                results = as_ragged(op, node)
+            replace(node, results)
+    for node in path().nodes:
+        operator = operator_of(node, model.opset_imports)
+        if operator and (saving := operator.for_backward()) != operator:
+            with extending(model, "saved", before=node) as op:
+                results = list(emit(op, saving, *node.inputs))
+            replace(node, results)
+    return path()
+
+
+def weights_of(model: ir.Model, outputs: Iterable[ir.Value]) -> list[ir.Value]:
+    """The float initializers that act on `outputs`, less scalars and running statistics."""
+    candidates = [
+        value
+        for value in model.graph.initializers.values()
+        if is_float(value) and value.shape and len(value.shape) and not _is_setting(value)
+    ]
+    acting = Path(model.graph, candidates, outputs).values
+    return [value for value in candidates if value in acting]
+
+
+def _is_setting(value: ir.Value) -> bool:
+    settings = {"BatchNormalization": (3, 4), "Resize": (1, 2), "Pow": (1,), "Pad": (2,)}
+    return all(position in settings.get(node.op_type, ()) for node, position in value.uses())
+
+
+def _with_ranks(model: ir.Model) -> ir.Model:
+    """onnx's inference loses a rank where axes or a shape are computed, and this often finds it."""
+    again = any(y.name and y.shape is None for node in model.graph for y in node.outputs)
+    while again:
+        from onnx_shape_inference import infer_symbolic_shapes
+
+        infer_symbolic_shapes(model, warn_on_missing=False)
+        again = False
+        for node in model.graph:
+            keeps_rank = node.op_type.startswith("Reduce") and node.attributes.get_int(
+                "keepdims", 1
+            )
+            x, y = next(iter(node.inputs), None), node.outputs[0]
+            if keeps_rank and y.shape is None and x is not None and x.shape is not None:
+                y.shape, again = ir.Shape([None] * len(x.shape)), True
+    return model
+
+
+def _at_our_opset(proto: onnx.ModelProto) -> onnx.ModelProto:
+    converted = onnx.version_converter.convert_version(proto, OPSET)
+    if not converted.functions:
+        converted.functions.extend(proto.functions)
+    return converted

@@ -1,0 +1,80 @@
+"""Which rule differentiates which node, and how a rule is called.
+
+A rule is `rule(op, dy, *inputs, **attributes)`, and returns one gradient, or None, per input. For
+a node with several outputs, `dy` is a tuple with None where no gradient arrives. A rule that names
+them as keywords also gets `y`, the outputs in the same form, and `wanted`, a flag per input. It may
+build more than is wanted, since unused nodes are dropped.
+"""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import onnx_ir as ir
+
+from onnxseq.ops.graph import Op
+from onnxseq.runtime.nodes import operator_of
+
+Gradients = Sequence[ir.Value | None]
+_F = TypeVar("_F", bound=Callable[..., Gradients])
+
+
+class NoGradient(Exception):
+    """A rule cannot take this particular node. The message says why."""
+
+
+@dataclass(frozen=True)
+class Rule:
+    function: Callable[..., Gradients]
+    inputs: tuple[int, ...] | None = None  # those that have a gradient; None for all
+    several_outputs: bool = False
+
+    def reaches(self, position: int) -> bool:
+        return self.inputs is None or position in self.inputs
+
+    def apply(
+        self, op: Op, node: ir.Node, dys: Gradients, wanted: tuple[bool, ...]
+    ) -> list[ir.Value | None]:
+        def form(values: Gradients) -> Any:
+            return tuple(values) if self.several_outputs else values[0]
+
+        if not self.several_outputs and (dys[0] is None or any(dys[1:])):
+            raise NoGradient("only its first output has a gradient")
+        offered = {} if node.domain else {k: a.value for k, a in node.attributes.items()}
+        offered |= {"y": form(node.outputs), "wanted": wanted}
+        parameters = inspect.signature(self.function).parameters.values()
+        keywords = {p.name for p in parameters if p.kind is p.KEYWORD_ONLY}
+        given = {name: value for name, value in offered.items() if name in keywords}
+        shares = self.function(op, form(dys), *node.inputs, **given)
+        shares = [shares] if isinstance(shares, ir.Value) else list(shares)
+        return (shares + [None] * len(node.inputs))[: len(node.inputs)]
+
+
+RULES: dict[str, Rule] = {}
+
+# Their results do not change, almost anywhere, under a small change of a float input.
+CONSTANT = {
+    *("ArgMax", "ArgMin", "Hardmax", "NonZero", "Ceil", "Floor", "Round", "Sign", "IsInf", "IsNaN"),
+    *("Equal", "Greater", "GreaterOrEqual", "Less", "LessOrEqual"),
+    *("Shape", "Size", "ConstantOfShape", "EyeLike", "RandomNormalLike", "RandomUniformLike"),
+}
+
+
+def vjp(
+    *op_types: str, inputs: tuple[int, ...] | None = None, several_outputs: bool = False
+) -> Callable[[_F], _F]:
+    def register(function: _F) -> _F:
+        RULES.update(dict.fromkeys(op_types, Rule(function, inputs, several_outputs)))
+        return function
+
+    return register
+
+
+def rule_for(node: ir.Node, opsets: Mapping[str, int]) -> Rule | None:
+    if not node.domain:
+        return RULES.get(node.op_type)
+    method = getattr(operator_of(node, opsets), "vjp", None)
+    return method and Rule(method, several_outputs=len(node.outputs) > 1)

@@ -1,0 +1,14 @@
+"""A standard recurrent node is still in the graph only if ours could not replace it."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from onnxseq.autodiff.registry import Gradients, NoGradient, vjp
+from onnxseq.autodiff.standard_rnn import obstacle
+from onnxseq.ops.graph import Op
+
+
+@vjp("LSTM", "GRU", "RNN", several_outputs=True)
+def refuse(op: Op, dy: Any, *inputs: Any, y: Any) -> Gradients:
+    raise NoGradient(obstacle(y[0].producer()))

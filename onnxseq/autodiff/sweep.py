@@ -1,0 +1,89 @@
+"""The reverse sweep. It knows no operator by name."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Mapping
+
+import onnx_ir as ir
+from onnx_ir.traversal import RecursiveGraphIterator
+
+from onnxseq.autodiff import rules  # noqa: F401  (registers them)
+from onnxseq.autodiff.registry import CONSTANT, NoGradient, rule_for
+from onnxseq.errors import Error
+from onnxseq.ops.graph import Op
+
+
+def is_float(value: ir.Value) -> bool:
+    return isinstance(value.type, ir.TensorType) and value.type.dtype.is_floating_point()
+
+
+class Path:
+    """The nodes, and the values, through which `sources` act on `targets`."""
+
+    def __init__(
+        self, graph: ir.Graph, sources: Iterable[ir.Value], targets: Iterable[ir.Value]
+    ) -> None:
+        self.opsets = graph.opset_imports
+        varied, candidates = set(sources), []
+        for node in graph:
+            if acting := [x for x in self._operands(node) if x in varied]:
+                # Without a rule, integers count too: a quantised weight is not a zero gradient.
+                exact = rule_for(node, self.opsets) and all(map(is_float, acting))
+                varied.update(y for y in node.outputs if not exact or is_float(y) or not y.type)
+                candidates.append((node, acting))
+        self.values = varied.intersection(targets)
+        self.nodes: list[ir.Node] = []  # last first
+        for node, acting in reversed(candidates):
+            if self.values.intersection(node.outputs):
+                self.nodes.append(node)
+                self.values.update(acting)
+
+    def _operands(self, node: ir.Node) -> Iterator[ir.Value]:
+        if not node.domain and node.op_type in CONSTANT:
+            return
+        rule = rule_for(node, self.opsets)
+        for position, x in enumerate(node.inputs):
+            if x is not None and (rule is None or rule.reaches(position)):
+                yield x
+        for attribute in node.attributes.values():
+            if attribute.type == ir.AttributeType.GRAPH:
+                for inner in RecursiveGraphIterator(attribute.value):
+                    yield from filter(None, inner.inputs)
+
+
+def backward(op: Op, path: Path, seeds: Mapping[ir.Value, ir.Value]) -> dict[ir.Value, ir.Value]:
+    """The gradient of each value on `path`, given those of its targets."""
+    grads, refused = dict(seeds), []
+    for node in path.nodes:
+        wanted = tuple(x in path.values for x in node.inputs)
+        dys = [grads.get(y) for y in node.outputs]
+        try:
+            shares = _shares(op, node, path, dys, wanted)
+        except NoGradient as reason:
+            name = node.name or node.outputs[0].name
+            kind = "::".join(filter(None, (node.domain, node.op_type)))
+            refused.append(f"  {kind} node {name!r}: {reason}")
+            # Any stand-in lets the sweep go on, to find the other nodes to report.
+            shares = [x if x is not None and is_float(x) else None for x in node.inputs]
+        for x, dx, is_wanted in zip(node.inputs, shares, wanted, strict=True):
+            if x is not None and dx is not None and is_wanted:
+                dx.type, dx.shape = x.type, x.shape
+                grads[x] = op.Add(grads[x], dx) if x in grads else dx
+                grads[x].shape = x.shape
+    if refused:
+        lines = "\n".join(reversed(refused))
+        raise Error(f"cannot differentiate {len(refused)} node(s):\n{lines}")
+    return grads
+
+
+def _shares(
+    op: Op, node: ir.Node, path: Path, dys: list[ir.Value | None], wanted: tuple[bool, ...]
+) -> list[ir.Value | None]:
+    rule = rule_for(node, path.opsets)
+    if rule is None:
+        raise NoGradient("it has no gradient rule")
+    if not any(dys):
+        return [None] * len(node.inputs)
+    if any(x is not None and (x.shape is None or x.type is None) for x in node.inputs):
+        raise NoGradient("the type or rank of an input is neither declared nor inferable")
+    return rule.apply(op, node, dys, wanted)

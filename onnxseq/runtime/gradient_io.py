@@ -1,0 +1,117 @@
+"""The inputs and outputs that `grad` adds, and how a Session is called with them."""
+
+from __future__ import annotations
+
+import dataclasses
+import json
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import onnx
+
+from onnxseq.errors import Error, InputError
+from onnxseq.ragged import unchecked
+from onnxseq.runtime.feeds import Feeds, flatten, unflatten
+from onnxseq.runtime.signature import Port, Signature, leaves
+
+METADATA_KEY = "onnxseq.gradient"
+FORMAT_VERSION = 1
+SUFFIX = "_grad"
+
+
+class Gradients(NamedTuple):
+    outputs: Any  # as the original model returns them
+    inputs: Any  # shaped like the arguments, with None where no gradient was asked for
+    weights: dict[str, np.ndarray]
+
+
+class GradientPorts(NamedTuple):
+    outputs: tuple[str, ...]  # each has an input `<name>_grad`
+    wrt: tuple[str, ...]  # each has an output `<name>_grad`
+
+    @classmethod
+    def of(cls, model: onnx.ModelProto) -> GradientPorts | None:
+        """None for any other model, and for one that has been edited since."""
+        text = next((e.value for e in model.metadata_props if e.key == METADATA_KEY), None)
+        if text is None:
+            return None
+        try:
+            stored = json.loads(text)
+            if stored["version"] != FORMAT_VERSION:
+                raise Error(f"the model's {METADATA_KEY} metadata needs a newer onnxseq")
+            ports = cls(tuple(stored["outputs"]), tuple(stored["wrt"]))
+            given, returned = ({name + SUFFIX for name in names} for names in ports)
+        except (ValueError, KeyError, TypeError, RecursionError) as error:
+            raise Error(f"the model's {METADATA_KEY} metadata is damaged: {error}") from None
+        inputs, outputs = (
+            {v.name for v in side} for side in (model.graph.input, model.graph.output)
+        )
+        return ports if given <= inputs and returned | set(ports.outputs) <= outputs else None
+
+    def to_metadata(self) -> dict[str, str]:
+        return {METADATA_KEY: json.dumps({"version": FORMAT_VERSION, **self._asdict()})}
+
+    def hide(self, model: onnx.ModelProto) -> None:
+        """Takes them off `model`, and leaves their nodes."""
+        for side, names in ((model.graph.input, self.outputs), (model.graph.output, self.wrt)):
+            added = {name + SUFFIX for name in names}
+            for index in reversed([i for i, value in enumerate(side) if value.name in added]):
+                del side[index]
+
+
+class GradientCalls:
+    """Calls take the original arguments, then the outputs' gradients shaped like the outputs."""
+
+    def __init__(self, model: onnx.ModelProto, ports: GradientPorts) -> None:
+        graph, self._ports = model.graph, ports
+        outline = onnx.ModelProto(metadata_props=model.metadata_props)
+        outline.graph.input.extend(graph.input)
+        outline.graph.output.extend(graph.output)
+        outline.graph.initializer.extend(onnx.TensorProto(name=t.name) for t in graph.initializer)
+        outline.graph.node.extend(onnx.NodeProto(domain=d) for d in {n.domain for n in graph.node})
+        ports.hide(outline)
+        self._forward = Signature.of(outline)
+        seeds = _map_ports(self._seed_port, self._forward.outputs, drop_none=True)
+        self._signature = dataclasses.replace(self._forward, inputs=(*self._forward.inputs, seeds))
+        self._ragged = [port for port in leaves(self._forward.outputs) if port.ragged]
+
+    def flatten(self, args: Sequence[Any], named: Mapping[str, Any]) -> tuple[Feeds, Feeds]:
+        """The feeds, and the lengths that came with the gradient of each ragged output."""
+        feeds = flatten(self._signature, args, named)
+        seeds = {port.lengths: self._seed_port(port) for port in self._ragged}
+        return feeds, {name: feeds.pop(seed.lengths) for name, seed in seeds.items() if seed}
+
+    def unflatten(self, feeds: Feeds, lengths: Feeds, results: Mapping[str, Any]) -> Gradients:
+        for name, given in lengths.items():
+            if not np.array_equal(given, results[name]):
+                raise InputError(f"expected a gradient with {name} = {results[name]}, got {given}")
+
+        def gradient(port: Port) -> Any:
+            values = results[port.name + SUFFIX] if port.name in self._ports.wrt else None
+            return (
+                values
+                if values is None or not port.ragged
+                else unchecked(values, feeds[port.lengths])
+            )
+
+        inputs = _map_ports(gradient, self._forward.inputs)
+        names = {port.name for port in leaves(self._forward.inputs)}
+        return Gradients(
+            unflatten(self._forward.outputs, results),
+            inputs[0] if len(inputs) == 1 else inputs,
+            {name: results[name + SUFFIX] for name in self._ports.wrt if name not in names},
+        )
+
+    def _seed_port(self, port: Port) -> Port | None:
+        differentiable = port.name in self._ports.outputs
+        return dataclasses.replace(port, name=port.name + SUFFIX) if differentiable else None
+
+
+def _map_ports(function: Callable[[Port], Any], tree: Any, drop_none: bool = False) -> Any:
+    if isinstance(tree, Port):
+        return function(tree)
+    entries = tree.items() if isinstance(tree, Mapping) else enumerate(tree)
+    mapped = {key: _map_ports(function, entry, drop_none) for key, entry in entries}
+    kept = {key: entry for key, entry in mapped.items() if entry is not None or not drop_none}
+    return kept if isinstance(tree, Mapping) else tuple(kept.values())

@@ -1,0 +1,1 @@
+"""Training: losses, optimizers, the step graph, checkpoints and `Trainer`."""

@@ -1,0 +1,44 @@
+"""Turns a model's Dropout nodes on, with masks that a seed and the step number decide.
+
+A runtime's own generator lives in its session, so a resumed run would draw other masks.
+"""
+
+from __future__ import annotations
+
+import numpy as np
+import onnx_ir as ir
+
+from onnxseq.autodiff.extension import extending, replace
+from onnxseq.ops.graph import FLOAT, Op, cast, constant, count_to, dtype_of, reshape_like
+
+_UINT64 = ir.DataType.UINT64
+_BITS = 24  # of a uniform draw, which is what float32 holds
+
+
+def activate(model: ir.Model, step: ir.Value, seed: int) -> None:
+    nodes = [node for node in model.graph if node.op_type == "Dropout" and not node.domain]
+    keys = np.random.SeedSequence(seed).generate_state(len(nodes), np.uint64)
+    for node, key in zip(nodes, keys, strict=True):
+        x, ratio, *_ = (*node.inputs, None)
+        assert x is not None
+        with extending(model, "dropout", before=node) as op:
+            ratio = constant(op, 0.5, FLOAT) if ratio is None else cast(op, ratio, FLOAT)
+            stream = _mix(op, op.Add(op.Cast(step, to=_UINT64), constant(op, key, _UINT64)))
+            draws = _mix(op, op.Add(op.Cast(count_to(op, op.Size(x)), to=_UINT64), stream))
+            top = op.Cast(_shift(op, draws, 64 - _BITS), to=FLOAT)
+            kept = reshape_like(op, op.GreaterOrEqual(top, op.Mul(ratio, 2.0**_BITS)), x)
+            scale = cast(op, op.Reciprocal(op.Sub(1.0, ratio)), dtype_of(x))
+            y = op.Where(kept, op.Mul(x, scale), 0.0)
+        replace(node, [y, kept])
+
+
+def _mix(op: Op, z: ir.Value) -> ir.Value:
+    """SplitMix64, less its last shift, which does not touch the high bits that we use."""
+    z = op.Mul(z, constant(op, 0x9E3779B97F4A7C15, _UINT64))
+    for bits, factor in (30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB):
+        z = op.Mul(op.BitwiseXor(z, _shift(op, z, bits)), constant(op, factor, _UINT64))
+    return z
+
+
+def _shift(op: Op, z: ir.Value, bits: int) -> ir.Value:
+    return op.BitShift(z, constant(op, bits, _UINT64), direction="RIGHT")

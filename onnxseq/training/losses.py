@@ -1,0 +1,158 @@
+"""A loss adds its targets to the graph, and returns a mean and how many items it is over."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import onnx_ir as ir
+from onnx_ir import Value
+
+from onnxseq.autodiff.extension import claim
+from onnxseq.autodiff.prepare import prepare
+from onnxseq.errors import Error
+from onnxseq.ops import checks
+from onnxseq.ops.graph import FLOAT, INT64, Op, cast, dims, dtype_of, rank, shaped, size, vector
+from onnxseq.runtime.files import ModelSource, read_model
+from onnxseq.runtime.signature import Port
+
+TARGET = "target"
+
+
+class Loss(NamedTuple):
+    mean: Value
+    items: Value
+    targets: list[Port]
+
+
+class Scope:
+    """The model that a loss is added to, and the output that it judges."""
+
+    def __init__(self, op: Op, graph: ir.Graph, output: Port) -> None:
+        self.op, self.graph, self.port = op, graph, output
+        self.outputs = {str(value.name): value for value in graph.outputs}
+        self.y = self.outputs[output.name]
+
+    def target(
+        self, name: str, dtype: ir.DataType, shape: list[Any], ragged: bool
+    ) -> tuple[Value, Port]:
+        """A new input. A ragged one is held to the lengths of the output."""
+        op, port = self.op, Port(name, dtype.numpy(), None, ragged)
+        claim(self.graph, list(port.names))
+        # Sizes of its own, or onnxruntime would take it on trust that they match.
+        sizes = [d if isinstance(d, int) else f"{name}_dim{i}" for i, d in enumerate(shape)]
+        self.graph.inputs.append(value := ir.val(name, dtype, sizes))
+        if ragged:
+            self.graph.inputs.append(lengths := ir.val(port.lengths, INT64, [f"{name}_batch"]))
+            own, expected = self.outputs[self.port.lengths], f"the lengths of {self.port.name}"
+            wrong = checks.differs(op, op.Shape(lengths), op.Shape(own))
+            lengths = checks.guard(op, lengths, wrong, f"input {name}", expected)
+            wrong = checks.differs(op, lengths, own)
+            value = checks.guard_tensor(op, value, wrong, f"input {name}", expected)
+        shown = tuple(d if isinstance(d, int) else None for d in shape)
+        return value, dataclasses.replace(port, shape=shown)
+
+    def target_like(self, like: Value, dtype: ir.DataType, axes: int) -> tuple[Value, Port]:
+        """The input `target`, shaped like the first `axes` of `like`."""
+        op = self.op
+        value, port = self.target(TARGET, dtype, dims(like)[:axes], self.port.ragged)
+        wrong = checks.differs(op, op.Shape(value), op.Shape(like, end=axes))
+        expected = f"the shape of {self.port.name}" + " without its last axis" * (axes < rank(like))
+        value = checks.guard_tensor(op, value, wrong, f"input {TARGET}", expected)
+        return shaped(value, dims(like)[:axes]), port
+
+    def logits(self, squashing: str) -> Value:
+        """The output, or what went into it if the model ends by making it a probability."""
+        y: Any = self.y
+        while (node := y.producer()) and node.op_type == "Identity":
+            y = node.inputs[0]
+        if node and (node.domain, node.op_type) == ("", squashing):
+            on_last_axis = node.attributes.get_int("axis", -1) in (-1, rank(y) - 1)
+            return node.inputs[0] if on_last_axis else self.y
+        return self.y
+
+
+def _mean(op: Op, terms: Value, count: Value, port: Port) -> Loss:
+    count = op.Cast(count, to=FLOAT)
+    total = cast(op, op.ReduceSum(terms, keepdims=0), FLOAT)
+    return Loss(op.Div(total, op.Max(count, 1.0)), count, [port])
+
+
+def cross_entropy(scope: Scope, ignore_label: int | None) -> Loss:
+    op, logits = scope.op, scope.logits("Softmax")
+    if rank(logits) < 1 + scope.port.ragged:
+        raise Error(
+            f"cross_entropy: expected a score per class on the last axis of {scope.port.name}"
+        )
+    labels, port = scope.target_like(logits, INT64, rank(logits) - 1)
+    counted = (
+        op.Not(op.Equal(labels, ignore_label))
+        if ignore_label is not None
+        else op.Equal(labels, labels)
+    )
+    labels, classes = op.Where(counted, labels, 0), dims(logits)[-1]
+    wrong = op.Or(op.Less(labels, 0), op.GreaterOrEqual(labels, op.Squeeze(size(op, logits, -1))))
+    last = classes - 1 if isinstance(classes, int) else "the last class"
+    labels = checks.guard(op, labels, wrong, "cross_entropy", f"labels from 0 to {last}")
+    picked = op.GatherElements(op.LogSoftmax(logits), op.Unsqueeze(labels, [-1]), axis=-1)
+    terms = op.Where(op.Unsqueeze(counted, [-1]), op.Neg(picked), 0.0)
+    return _mean(op, terms, op.ReduceSum(op.Cast(counted, to=INT64), keepdims=0), port)
+
+
+def binary_cross_entropy(scope: Scope) -> Loss:
+    op, logits = scope.op, scope.logits("Sigmoid")
+    target, port = scope.target_like(logits, dtype_of(logits), rank(logits))
+    wrong = op.Not(op.And(op.GreaterOrEqual(target, 0.0), op.LessOrEqual(target, 1.0)))
+    target = checks.guard_tensor(op, target, wrong, "binary_cross_entropy", "labels from 0 to 1")
+    return _mean(op, op.Sub(op.Softplus(logits), op.Mul(logits, target)), op.Size(logits), port)
+
+
+def squared_error(scope: Scope) -> Loss:
+    op, y = scope.op, scope.y
+    target, port = scope.target_like(y, dtype_of(y), rank(y))
+    error = op.Sub(y, target)
+    return _mean(op, op.Mul(error, error), op.Size(y), port)
+
+
+def own_graph(scope: Scope, source: ModelSource) -> Loss:
+    """Inputs that are named like the model's outputs get those. The others are the targets."""
+    op, model = scope.op, prepare(read_model(source))
+    graph, result = model.graph, model.graph.outputs[0]
+    if len(graph.outputs) != 1 or result.shape is None or any(d != 1 for d in result.shape):
+        raise Error("expected a loss graph with one output, a single number")
+    given = [x for x in graph.inputs if not x.is_initializer()]
+    if not any(x.name in scope.outputs for x in given):
+        raise Error(
+            f"expected a loss graph with an input named like one of {', '.join(scope.outputs)}"
+        )
+    names, actual, targets = {x.name for x in given}, {}, []
+    for formal in given:
+        name = str(formal.name)
+        if name in scope.outputs:
+            actual[name] = scope.outputs[name]
+        elif name.removesuffix("_lengths") not in names - {name}:
+            ragged = f"{name}_lengths" in names and scope.port.ragged
+            actual[name], port = scope.target(name, dtype_of(formal), dims(formal), ragged)
+            targets.append(port)
+    actual |= {str(x.name): x for x in scope.graph.inputs if x.name in names - actual.keys()}
+    graph.inputs[:] = given
+    for name, value in list(graph.initializers.items()):
+        actual[name] = op.Constant(value=graph.initializers.pop(name).const_value)
+        graph.inputs.append(value)
+    for value in (y for node in graph for y in node.outputs if y.shape is not None):
+        shaped(
+            value, [d if isinstance(d, int) else None for d in dims(value)]
+        )  # Its symbols are its own.
+    function = ir.Function("user", "loss", graph=graph, attributes=[])
+    total = op.call_inline(function, *(actual[str(x.name)] for x in graph.inputs))
+    op.functions.update(model.functions)
+    mean = shaped(op.Reshape(cast(op, total, FLOAT), vector(op)), [])
+    return Loss(mean, op.Constant(value_float=1.0), targets)
+
+
+BUILT_IN: dict[str, Callable[..., Loss]] = {
+    "cross_entropy": cross_entropy,
+    "binary_cross_entropy": binary_cross_entropy,
+    "squared_error": squared_error,
+}

@@ -1,0 +1,252 @@
+"""`Trainer`."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnx
+from tqdm import tqdm
+
+from onnxseq.errors import Error
+from onnxseq.runtime.feeds import Feeds, flatten
+from onnxseq.runtime.files import ModelSource, PathLike, atomic_write, read_model, serialize
+from onnxseq.runtime.session import Session
+from onnxseq.training import checkpoint as checkpoints
+from onnxseq.training.checkpoint import Progress
+from onnxseq.training.data import DataSet
+from onnxseq.training.losses import BUILT_IN
+from onnxseq.training.optimizers import SGD, AdamW
+from onnxseq.training.step_graph import (
+    COUNT,
+    LOSS,
+    NEXT,
+    RATE,
+    STEP,
+    Recipe,
+    loss_graph,
+    step_graph,
+)
+
+
+class Trainer:
+    """Trains the weights of an ONNX model, on onnxruntime.
+
+    `loss` is `cross_entropy`, `binary_cross_entropy`, `squared_error`, or an ONNX graph of your
+    own. `optimizer` is `adamw` or `sgd`. `learning_rate` is a number, or a function of the number
+    of steps taken. `frozen` are names of weights, which may have `*` in them.
+    """
+
+    def __init__(
+        self,
+        model: ModelSource,
+        loss: str | ModelSource = "cross_entropy",
+        optimizer: str = "adamw",
+        learning_rate: float | Callable[[int], float] = 1e-3,
+        *,
+        weight_decay: float | None = None,
+        momentum: float = 0.9,
+        betas: tuple[float, float] = (0.9, 0.999),
+        eps: float = 1e-8,
+        clip_norm: float | None = None,
+        frozen: Sequence[str] | str = (),
+        output: str | None = None,
+        ignore_label: int | None = None,
+        seed: int = 0,
+        backend: str = "auto",
+        threads: int | None = None,
+    ) -> None:
+        if isinstance(loss, str) and loss not in BUILT_IN and not Path(loss).exists():
+            raise Error(f"expected a loss of {', '.join(BUILT_IN)} or an ONNX model, got {loss!r}")
+        if optimizer not in ("adamw", "sgd"):
+            raise Error(f"expected an optimizer of adamw or sgd, got {optimizer!r}")
+        if ignore_label is not None and loss != "cross_entropy":
+            raise Error("ignore_label is for cross_entropy only")
+        usual_decay = 0.01 if optimizer == "adamw" else 0.0
+        decay = _number("weight_decay", usual_decay if weight_decay is None else weight_decay)
+        rule: SGD | AdamW = SGD(_number("momentum", momentum, below=1), decay)
+        if optimizer == "adamw":
+            first, second = (_number("betas", beta, below=1) for beta in betas)
+            rule = AdamW((first, second), _number("eps", eps, positive=True), decay)
+        self._schedule = learning_rate if callable(learning_rate) else lambda _: learning_rate
+        self._recipe = Recipe(
+            loss,
+            output,
+            None if ignore_label is None else int(ignore_label),
+            rule,
+            None if clip_norm is None else _number("clip_norm", clip_norm, positive=True),
+            [frozen] if isinstance(frozen, str) else list(frozen),
+            _whole("seed", seed, least=0),
+        )
+        self._source, self._options = _copy(read_model(model)), (backend, threads)
+        self._graph = step_graph(self._source, self._recipe)
+        self._state, self._graph.state = self._graph.state, {}
+        self._session = Session(self._graph.model, backend, threads)
+        self._outputs = [LOSS, COUNT, *(name + NEXT for name in self._state)]
+
+    @property
+    def steps(self) -> int:
+        """How many steps have been taken."""
+        return int(self._state[STEP])
+
+    def step(self, *args: Any, **named: Any) -> float:
+        """Trains on one batch: the model's inputs, then the targets. Returns its loss."""
+        return self._step(flatten(self._graph.signature, args, named))[0]
+
+    def evaluate(self, *args: Any, batch_size: int = 256) -> float:
+        """The mean loss over a data set, without dropout."""
+        return self._evaluate(
+            DataSet(self._graph.signature, args), _whole("batch_size", batch_size)
+        )
+
+    def fit(
+        self,
+        *args: Any,
+        epochs: int = 1,
+        batch_size: int = 32,
+        shuffle: bool = True,
+        validation: tuple[Any, ...] | None = None,
+        checkpoint: PathLike | None = None,
+        checkpoint_every: int = 500,
+        progress: bool = True,
+    ) -> list[dict[str, float]]:
+        """Trains on a data set, and returns each epoch's `loss` and `validation_loss`.
+
+        `checkpoint` is written every `checkpoint_every` steps and after each epoch. If it exists,
+        the call goes on from there until `epochs` are done, as if it had never stopped.
+        """
+        data = DataSet(self._graph.signature, args)
+        held_out = None if validation is None else DataSet(self._graph.signature, validation)
+        every, epochs = (
+            _whole("checkpoint_every", checkpoint_every),
+            _whole("epochs", epochs, least=0),
+        )
+        plan = {"examples": data.size, "batch_size": _whole("batch_size", batch_size)}
+        done = self._resume(
+            checkpoint, plan | {"shuffle": bool(shuffle), "seed": self._recipe.seed}
+        )
+        per_epoch = math.ceil(data.size / batch_size)
+        behind = len(done.history) * per_epoch + done.batches
+        hidden = None if progress else True
+        with tqdm(
+            total=epochs * per_epoch, initial=behind, unit=" steps", disable=hidden, leave=False
+        ) as bar:
+            while len(done.history) < epochs:
+                rng = np.random.default_rng([self._recipe.seed, self.steps - done.batches])
+                order = rng.permutation(data.size) if shuffle else np.arange(data.size)
+                for feeds in data.batches(order, batch_size, skip=done.batches):
+                    loss, count = self._step(feeds)
+                    done.batches += 1
+                    done.total, done.count = done.total + loss * count, done.count + count
+                    bar.set_postfix(epoch=len(done.history) + 1, loss=f"{loss:.4f}", refresh=False)
+                    bar.update()
+                    if checkpoint is not None and self.steps % every == 0:
+                        checkpoints.save(checkpoint, self._state, done)
+                epoch = {"loss": done.total / max(done.count, 1)}
+                if held_out is not None:
+                    epoch["validation_loss"] = self._evaluate(held_out, batch_size)
+                done = Progress(done.plan, [*done.history, epoch])
+                if checkpoint is not None:
+                    checkpoints.save(checkpoint, self._state, done)
+        return done.history
+
+    def weights(self) -> dict[str, np.ndarray]:
+        """Copies of the weights that are being trained."""
+        return {name: self._state[name].copy() for name in self._graph.weights}
+
+    @property
+    def model(self) -> onnx.ModelProto:
+        """The original model with the current weights."""
+        model, trained = _copy(self._source), set(self._graph.weights)
+        for tensor in model.graph.initializer:
+            if tensor.name in trained:
+                tensor.ClearField("float_data")
+                tensor.raw_data = self._state[tensor.name].astype("<f4").tobytes()
+        return model
+
+    def export(self, path: PathLike) -> None:
+        """Writes `model`, whole or not at all."""
+        with atomic_write(path) as file:
+            file.write(serialize(self.model))
+
+    def step_graph(self) -> onnx.ModelProto:
+        """One whole step, for any onnxruntime. Its state inputs default to the current state."""
+        model = _copy(self._graph.model)
+        defaults = self._state | {RATE: self._rate()}
+        model.graph.initializer.extend(
+            onnx.numpy_helper.from_array(a, n) for n, a in defaults.items()
+        )
+        return model
+
+    def save_checkpoint(self, path: PathLike) -> None:
+        """Writes the weights, the optimizer's state and the step number."""
+        checkpoints.save(path, self._state, None)
+
+    def load_checkpoint(self, path: PathLike) -> None:
+        self._state, _ = checkpoints.load(path, self._state)
+
+    def _step(self, feeds: Feeds) -> tuple[float, float]:
+        # onnxruntime reads and hands over these arrays in place, so weights are never copied.
+        try:
+            loss, count, *state = self._session._run(
+                self._outputs, feeds, self._state | {RATE: self._rate()}
+            )
+        except Error as error:
+            raise type(error)(
+                f"step {self.steps + 1} was not taken, and the weights are as before it: {error}"
+            ) from None
+        self._state = dict(zip(self._state, state, strict=True))
+        return float(loss), float(count)
+
+    def _evaluate(self, data: DataSet, batch_size: int) -> float:
+        weights = {name: self._state[name] for name in self._graph.weights}
+        batches = data.batches(np.arange(data.size), batch_size)
+        losses, counts = np.array(
+            [self._judge._run([LOSS, COUNT], b, weights) for b in batches], float
+        ).T
+        return float(losses @ counts / max(counts.sum(), 1))
+
+    @cached_property
+    def _judge(self) -> Session:
+        return Session(loss_graph(self._source, self._recipe, self._graph.weights), *self._options)
+
+    def _rate(self) -> np.ndarray:
+        return np.array(_number("learning_rate", self._schedule(self.steps)), np.float32)
+
+    def _resume(self, path: PathLike | None, plan: dict[str, int]) -> Progress:
+        if path is None or not Path(path).exists():
+            return Progress(plan)
+        state, done = checkpoints.load(path, self._state)
+        if done and done.plan != plan:
+            raise Error(f"{path} is of a run with {done.plan}, and this one has {plan}")
+        self._state = state
+        return done or Progress(plan)
+
+
+def _copy(model: onnx.ModelProto) -> onnx.ModelProto:
+    copy = onnx.ModelProto()
+    copy.CopyFrom(model)
+    return copy
+
+
+def _number(name: str, value: Any, *, below: float = math.inf, positive: bool = False) -> float:
+    if (
+        not isinstance(value, int | float | np.number)
+        or not 0 <= value < below
+        or (positive and not value)
+    ):
+        bounds = ("above 0" if positive else "0 or more") + (
+            f", and below {below}" * (below < math.inf)
+        )
+        raise Error(f"expected {name} to be a number, {bounds}, got {value!r}")
+    return float(value)
+
+
+def _whole(name: str, value: Any, least: int = 1) -> int:
+    if not isinstance(value, int | np.integer) or value < least:
+        raise Error(f"expected {name} to be a whole number of at least {least}, got {value!r}")
+    return int(value)
