@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 import os
+import sys
 from typing import Any
 
 import onnx
 
 from onnxseq.api.writing import write_model
 from onnxseq.checking.validate import verify
+from onnxseq.convert.saved.files import is_saved_model
+from onnxseq.errors import Error
 from onnxseq.nn.build import build
 from onnxseq.nn.custom import as_layer
 from onnxseq.ops.emit import inline_bodies
@@ -20,14 +23,30 @@ def export(
     args: tuple[Any, ...] | None = None,
     path: PathLike | None = None,
     *,
+    kwargs: dict[str, Any] | None = None,
+    weights: PathLike | None = None,
     inline: bool = False,
 ) -> onnx.ModelProto:
-    """Builds the ONNX model of a layer. An ONNX model as the source is taken as it is.
+    """Builds the ONNX model of a layer, a PyTorch module, or a file that Torch7 or BigDL saved.
 
+    An ONNX model as the source is taken as it is. `weights` is BigDL's separate weight file.
     `args` are example inputs, which fix ranks and types only. Given a `path`, the model is
     validated, also on other shapes, and written only if it passes. `inline` writes standard
     operators only, for runtimes that load no functions, and so gives up the native kernels.
     """
+    is_saved = is_saved_model(source)
+    if weights is not None and not is_saved:
+        raise Error("export: weights= is for a BigDL file, and the source is not one")
+    if "torch" in sys.modules and isinstance(source, sys.modules["torch"].nn.Module):
+        from onnxseq.api.from_torch import export_module
+
+        return export_module(source, args, path, kwargs, inline)
+    if kwargs:
+        raise Error("export: only a PyTorch module takes kwargs")
+    if is_saved:
+        from onnxseq.api.from_saved import export_saved
+
+        return export_saved(source, args, path, weights, inline)
     if isinstance(source, onnx.ModelProto | str | os.PathLike):
         truth, must_run = read_model(source), False
     else:

@@ -1,7 +1,8 @@
 """Write a model, after checking it.
 
-The source is `package.module:factory`, a function of yours that returns `(layer, example inputs)`,
-or an .onnx file, which is useful with --inline.
+The source is a file that Torch7 or BigDL saved, with an example of its input; or
+`package.module:factory`, a function of yours that returns `(layer, example inputs)` or, for a
+PyTorch module, `(module, args, kwargs)`; or an .onnx file, which is useful with --inline.
 """
 
 from __future__ import annotations
@@ -11,36 +12,65 @@ import importlib
 import operator
 import re
 import sys
+import warnings
 from pathlib import Path
 from typing import Any
 
 from onnxseq.api.export import export
-from onnxseq.cli import common
+from onnxseq.cli import common, examples
 from onnxseq.errors import Error, printable
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("source", help="package.module:factory, or an .onnx file")
+    parser.add_argument(
+        "source", help="a Torch7 or BigDL file, package.module:factory, or an .onnx file"
+    )
     parser.add_argument("-o", "--output", required=True, help="the .onnx file to write")
+    example = parser.add_mutually_exclusive_group()
+    example.add_argument(
+        "--input", help="an .npz file with an example: the array `input`, or `input.0` and on"
+    )
+    example.add_argument(
+        "--shape",
+        action="append",
+        help="an example's shape, such as 2x5 or int64:2x5, or {7x3,4x3} for a table or a batch "
+        "of sequences; several make a table",
+    )
+    parser.add_argument("--weights", help="BigDL's separate weight file")
     parser.add_argument(
         "--inline", action="store_true", help="standard operators only, as OpenVINO needs"
     )
 
 
 def main(options: argparse.Namespace) -> int:
-    common.refuse_to_overwrite(options.output, options.source)
-    if re.fullmatch(r"[\w.]+:[\w.]+", options.source) and not Path(options.source).exists():
-        source, args = _call_factory(options.source)
-    else:
-        source, args = options.source, None
-    export(source, args, options.output, inline=options.inline)
-    common.show(
-        options, {"output": options.output}, f"checked and wrote {printable(options.output)}"
-    )
+    common.refuse_to_overwrite(options.output, options.source, options.input, options.weights)
+    source, args, kwargs = options.source, None, None
+    if re.fullmatch(r"[\w.]+:[\w.]+", source) and not Path(source).exists():
+        if options.input or options.shape:
+            raise Error("a factory gives its own example inputs, so leave out --input and --shape")
+        source, args, kwargs = _call_factory(source)
+    elif options.input is not None:
+        args = (examples.from_npz(options.input),)
+    elif options.shape:
+        args = (examples.from_shapes(options.shape),)
+    with warnings.catch_warnings(record=True) as caught:
+        export(
+            source,
+            args,
+            options.output,
+            kwargs=kwargs,
+            weights=options.weights,
+            inline=options.inline,
+        )
+    messages = [str(warning.message) for warning in caught]
+    for message in messages:
+        print(f"onnxseq export: warning: {printable(message)}", file=sys.stderr)
+    facts = {"output": options.output} | ({"warnings": messages} if messages else {})
+    common.show(options, facts, f"checked and wrote {printable(options.output)}")
     return 0
 
 
-def _call_factory(spec: str) -> tuple[Any, Any]:
+def _call_factory(spec: str) -> tuple[Any, Any, Any]:
     module, name = spec.split(":")
     sys.path.insert(0, str(Path.cwd()))
     try:
@@ -49,6 +79,9 @@ def _call_factory(spec: str) -> tuple[Any, Any]:
         raise
     except Exception as error:
         raise Error(f"{spec} failed: {type(error).__name__}: {error}") from error
-    if not (isinstance(made, tuple) and len(made) == 2):
-        raise Error(f"expected {spec} to return (layer, example inputs), got {type(made).__name__}")
-    return made
+    if not (isinstance(made, tuple) and len(made) in (2, 3)):
+        raise Error(
+            f"expected {spec} to return (layer, example inputs) or (module, args, kwargs), "
+            f"got {type(made).__name__}"
+        )
+    return made if len(made) == 3 else (*made, None)

@@ -13,6 +13,7 @@ import onnx
 
 from onnxseq.checking.report import table
 from onnxseq.cli import common
+from onnxseq.convert.saved.files import is_saved_model, load
 from onnxseq.errors import Error, printable
 from onnxseq.ops.definition import find
 from onnxseq.runtime import native
@@ -24,12 +25,20 @@ _PACKAGES = ("onnxseq", "onnx", "onnxruntime", "onnxruntime-extensions", "numpy"
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    common.add_model(parser, optional=True)
+    parser.add_argument("model", nargs="?", help="an .onnx file, or one of Torch7 or BigDL")
+    parser.add_argument("--weights", help="BigDL's separate weight file, to check it")
     common.add_backend(parser, "auto", "name the kernels of this one; default: auto")
 
 
 def main(options: argparse.Namespace) -> int:
-    if options.model is None:
+    if is_saved_model(options.model):
+        from onnxseq.cli import saved_info  # Its rules are of no use to the other commands.
+
+        facts = saved_info.facts_of(load(options.model, options.weights))
+        text = saved_info.format_facts(facts)
+    elif options.weights is not None:
+        raise Error("--weights is for a BigDL file")
+    elif options.model is None:
         facts = _install()
         text = table(["part", "this install"], facts.items())
     else:

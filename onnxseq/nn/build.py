@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -27,13 +27,16 @@ from onnxseq.runtime.signature import LENGTHS_SUFFIX, Port
 class Built:
     model: onnx.ModelProto
     runs_user_code: bool  # inside VariableLength, where only running it shows that it is safe
+    # The data of initializers that `model` only declares.
+    held_back: dict[str, np.ndarray] = field(default_factory=dict)
 
 
 def build_model(layer: Layer, args: tuple[Any, ...]) -> onnx.ModelProto:
     return build(layer, args).model
 
 
-def build(layer: Layer, args: tuple[Any, ...] | None) -> Built:
+def build(layer: Layer, args: tuple[Any, ...] | None, hold_back: int | None = None) -> Built:
+    """Weights of `hold_back` bytes or more are left out of the model, which saves two copies."""
     errors: list[Error] = []
     for examples in readings(args):
         if isinstance(examples, Error):
@@ -42,7 +45,7 @@ def build(layer: Layer, args: tuple[Any, ...] | None) -> Built:
         fixed: set[str] = set()
         while True:
             try:
-                return _Builder(layer, fixed).build(examples)
+                return _Builder(layer, fixed).build(examples, hold_back)
             except FixSizes as request:
                 fixed |= request.symbols
             except InputError as error:
@@ -59,7 +62,7 @@ class _Builder:
         self.op = self.scope.op
         self.checked: dict[ir.Value, ir.Value] = {}  # lengths after their check: as they came in
 
-    def build(self, examples: tuple[Example, ...]) -> Built:
+    def build(self, examples: tuple[Example, ...], hold_back: int | None) -> Built:
         if not examples:
             raise Error("expected at least one example input")
         single = len(examples) == 1
@@ -77,7 +80,18 @@ class _Builder:
         metadata = signature.to_metadata(
             (inputs,) if single else inputs, outputs, self.scope.mixes_batch, ample
         )
-        return Built(finish(self.op, metadata), self.scope.runs_user_code)
+        held = {} if hold_back is None else self._hold_back(hold_back)
+        return Built(finish(self.op, metadata), self.scope.runs_user_code, held)
+
+    def _hold_back(self, least: int) -> dict[str, np.ndarray]:
+        held = {}
+        for name, value in self.op.builder.graph.initializers.items():
+            if (tensor := value.const_value).nbytes >= least:
+                held[name] = tensor.numpy()
+                value.const_value = ir.ExternalTensor(
+                    name, None, None, tensor.dtype, shape=tensor.shape, name=name
+                )
+        return held
 
     def _declare(self, example: Example, name: str) -> tuple[Tree, signature.Tree]:
         if isinstance(example, tuple):
@@ -93,11 +107,14 @@ class _Builder:
             else:
                 shape.append(symbol)
                 self.free_sizes[symbol] = size
+        sizes = zip(shape, array.shape, strict=True)
+        self.scope.example_sizes |= {dim: size for dim, size in sizes if isinstance(dim, str)}
         dtype = ir.DataType.from_numpy(np.dtype(array.dtype.name))
         value = self.op.builder.input(name, dtype, shape)
         if not isinstance(example, Ragged):
             return Flow(value), Port(name, None, None)
         self.scope.batch_sizes.add(batch := f"{name}_batch")
+        self.scope.example_sizes[batch] = len(example)
         lengths = self.op.builder.input(name + LENGTHS_SUFFIX, INT64, [batch])
         checked = checked_lengths(self.op, value, lengths, f"input {name}")
         self.checked[checked] = lengths

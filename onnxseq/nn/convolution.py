@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import onnx_ir as ir
+
 from onnxseq.errors import Error
 from onnxseq.nn.dense import affine
 from onnxseq.nn.flow import Flow, Tree
@@ -55,22 +57,29 @@ class Conv1d(Layer):
             self._weights["bias"] = uniform(rng, fan_in, out_channels)
 
     def _build(self, scope: Scope, x: Tree) -> Tree:
-        op, unfold = scope.op, self._unfold
         out_channels, in_channels, kernel = self._weights["weight"].shape
-        x = scope.features(x, in_channels)
-        batch = Sequences(scope, x)
-        windows, lengths = scope.emit(unfold, batch.values, batch.lengths)
-        width = kernel * in_channels
-        windows = reshape(op, windows, vector(op, size(op, windows), width), [None, width])
+        x, op = scope.features(x, in_channels), scope.op
         weight = op.Reshape(
-            op.Transpose(scope.weight("weight"), perm=[0, 2, 1]), [out_channels, width]
+            op.Transpose(scope.weight("weight"), perm=[0, 2, 1]),
+            [out_channels, kernel * in_channels],
         )
-        y = affine(op, windows, weight, scope.weight("bias"))
-        if unfold.needed == unfold.stride == 1:
-            return batch.like_input(y)
-        scope.needs_steps(max(unfold.needed, 0))
-        scope.step_stride *= unfold.stride
-        if x.lengths is not None:
-            return Flow(y, lengths)
-        scope.needs(dims(x.value)[-2], max(unfold.needed, 0) * scope.step_stride)
-        return batch.with_steps(y, unfold.count_windows(op, batch.steps), None)
+        return convolve(scope, x, self._unfold, weight, scope.weight("bias"))
+
+
+def convolve(
+    scope: Scope, x: Flow, unfold: Unfold, weight: ir.Value, bias: ir.Value | None
+) -> Flow:
+    """`weight` is `[out_channels, kernel_size * in_channels]`, one step after another."""
+    op, batch, width = scope.op, Sequences(scope, x), dims(weight)[1]
+    assert isinstance(width, int)
+    windows, lengths = scope.emit(unfold, batch.values, batch.lengths)
+    windows = reshape(op, windows, vector(op, size(op, windows), width), [None, width])
+    y = affine(op, windows, weight, bias)
+    if unfold.needed == unfold.stride == 1:
+        return batch.like_input(y)
+    scope.needs_steps(max(unfold.needed, 0))
+    scope.step_stride *= unfold.stride
+    if x.lengths is not None:
+        return Flow(y, lengths)
+    scope.needs(dims(x.value)[-2], max(unfold.needed, 0) * scope.step_stride)
+    return batch.with_steps(y, unfold.count_windows(op, batch.steps), None)

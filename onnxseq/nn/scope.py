@@ -33,13 +33,16 @@ class Scope:
         self.op = new_builder()
         self.inside = False  # of VariableLength
         self.free_sizes = free_sizes  # The input sizes that may still be fixed.
+        self.example_sizes: dict[str, int] = {}  # The free sizes, the batches' and their steps'.
         self.batch_sizes: set[str] = set()
         self.equal_sizes: list[tuple[str, str]] = []
         self.ample_sizes: Counter[str] = Counter()
         self.step_stride = 1  # How many input steps one step stands for by now.
         self.mixes_batch = False
         self.runs_user_code = False
-        self._names = {(id(layer), key): name for name, layer, key in root._named_weights()}
+        self._names: dict[int, str] = {}  # Layers that hold one array share its first name.
+        for name, array in root.weights().items():
+            self._names.setdefault(id(array), name)
         self._initializers: dict[str, ir.Value] = {}
         self._path: list[str] = []
         self._layers: list[Layer] = []
@@ -66,10 +69,12 @@ class Scope:
 
     def weight(self, key: str) -> Any:
         """The current layer's weight, or None if it has none by that name."""
-        layer = self._layers[-1]
+        return self.weight_of(self._layers[-1], key)
+
+    def weight_of(self, layer: Layer, key: str) -> Any:
         if key not in layer._weights:
             return None
-        name = self._names[id(layer), key]
+        name = self._names[id(layer._weights[key])]
         if name not in self._initializers:
             self._initializers[name] = self.op.initializer(ir.tensor(layer._weights[key]), name)
         return self._initializers[name]

@@ -1,0 +1,86 @@
+"""`export`, for the files of Torch7 and BigDL."""
+
+from __future__ import annotations
+
+import gc
+import logging
+import warnings
+from dataclasses import replace
+from importlib.util import find_spec
+from typing import Any
+
+import numpy as np
+import onnx
+
+from onnxseq.checking.roles import roles_of
+from onnxseq.checking.validate import CheckFailed, Validator
+from onnxseq.convert.saved import held_back
+from onnxseq.convert.saved.files import load
+from onnxseq.convert.saved.translate import translate
+from onnxseq.ops.emit import inline_bodies
+from onnxseq.runtime import native
+from onnxseq.runtime.files import PathLike, atomic_write
+
+HOLD_BACK = 2**16  # bytes of one weight
+LARGE = 2**25  # bytes of all weights, from which on their copies are what matters
+
+
+def export_saved(
+    source: PathLike, args: Any, path: PathLike | None, weights: PathLike | None, inline: bool
+) -> onnx.ModelProto:
+    saved = load(source, weights)
+    large = saved.size >= LARGE
+    result = translate(saved, str(source), args, HOLD_BACK if large else None)
+    del saved
+    if large:
+        gc.collect()  # The file's values refer to each other, and hold all of its bytes.
+    for message in result.warnings:
+        warnings.warn(message, stacklevel=3)
+    if result.narrowed:
+        logging.getLogger("onnxseq").warning("the float64 weights are exported as float32")
+    truth, held = result.built.model, result.built.held_back
+    model = inline_bodies(truth) if inline else truth
+    if path is not None:
+        _verify(model, truth, held, result.args, path)
+    pieces = held_back.pieces(model, held)
+    if path is not None:
+        with atomic_write(path) as file:
+            file.writelines(pieces)
+    content = b"".join(pieces)
+    pieces.clear()
+    held.clear()
+    return onnx.ModelProto.FromString(content)
+
+
+def _verify(
+    model: onnx.ModelProto,
+    truth: onnx.ModelProto,
+    held: dict[str, np.ndarray],
+    args: tuple[Any, ...],
+    path: PathLike,
+) -> None:
+    """Held weights are fed as inputs, and then only one backend is open at a time."""
+    fed, fed_truth = (held_back.with_weights_as_inputs(m, held) for m in (model, truth))
+    try:
+        onnx.checker.check_model(fed, full_check=True)
+    except (onnx.checker.ValidationError, onnx.shape_inference.InferenceError) as error:
+        raise CheckFailed(
+            f"{path} was not written, because onnx's checker fails: {error}"
+        ) from None
+    backends = ["extensions"] * bool(find_spec("onnxruntime_extensions"))
+    backends += ["portable", *["native"] * native.is_built()]
+    for chosen in [[backend] for backend in backends] if held else [backends]:
+        validator = Validator(fed, truth=fed_truth, backends=chosen)
+        validator.roles = roles_of(truth, validator.signature)
+        generated = validator.generated()
+        for case in generated:
+            for role in validator.roles:
+                if role.id_limit is not None:  # These ids count from 1.
+                    case.feeds[role.port.name] = np.maximum(case.feeds[role.port.name], 1)
+        cases = [validator.given(args), *generated]
+        report = validator.run(replace(case, feeds=case.feeds | held) for case in cases)
+        if not report.ok:
+            raise CheckFailed(f"the model failed its check:\n{report}")
+        del validator
+        if held:
+            gc.collect()

@@ -1,0 +1,1 @@
+"""BigDL: its protobuf format, and the classes that only it has."""

@@ -1,0 +1,1 @@
+"""Models that Torch7 or BigDL saved: what the two share."""

@@ -1,0 +1,1 @@
+"""Torch7: the `.t7` format, and the classes that only it has."""

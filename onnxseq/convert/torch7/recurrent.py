@@ -1,0 +1,174 @@
+"""The recurrent classes of Torch7's `rnn` and of torch-rnn."""
+
+from __future__ import annotations
+
+import onnx_ir as ir
+
+from onnxseq.convert.saved import containers, sizes, tables
+from onnxseq.convert.saved.arithmetic import masked, zero_rows
+from onnxseq.convert.saved.recurrent import Cell, cell
+from onnxseq.convert.saved.site import Rules, Site
+from onnxseq.nn.flow import Flow, Refusal, Tree
+from onnxseq.nn.sequences import Sequences
+from onnxseq.ops import checks
+from onnxseq.ops.graph import INT64, count_to, dims, full, shaped, size, vector
+
+rules = Rules()
+
+_GATES = {"LSTM": "ifoc", "GRU": "rzc", "RNN": "c"}
+
+
+def _cell(site: Site) -> Cell:
+    """`weight` holds the input's rows and then the state's, with one block of columns a gate."""
+    op = site.op
+    gates = next((g for kind, g in _GATES.items() if site.module.kind.endswith(kind)), None)
+    if gates is None:
+        raise Refusal(f"expected StepLSTM or StepGRU in it, got {site.module}")
+    rows, columns = site.shape("weight", 2)
+    hidden = outputs = columns // len(gates)
+    projection = None
+    if "weightO" in site.module.weights and len(gates) == 4:
+        outputs = site.shape("weightO", 2)[1]
+        projection = sizes.moved(op, site.weight("weightO", hidden, outputs), 0, 1)
+    if columns % len(gates) or rows <= outputs:
+        raise Refusal(f"its weight, {[rows, columns]}, does not divide into gates")
+    weight = site.weight("weight", rows, columns)
+    W, R = (
+        shaped(op.Transpose(op.Slice(weight, [start], [end], [0])), [columns, end - start])
+        for start, end in ((0, rows - outputs), (rows - outputs, rows))
+    )
+    return cell(site, gates, W, R, site.weight("bias", columns), projection)
+
+
+def _along_time(site: Site, owner: Site, x: Tree, axes: int, lengths: ir.Value | None) -> Flow:
+    """Runs the cell of `owner`. The first `axes` axes of `x.value` hold the steps of sequences of
+    `lengths`, or of one sequence for each row of a hidden axis. A batch may follow."""
+    op, recurrence = site.op, _cell(owner)
+    x = site.scope.features(site.tensor(x), recurrence.inputs)
+    if lengths is None:
+        steps = size(op, x.value, axes - 1) if axes else vector(op, 1)
+        lengths = shaped(op.Expand(steps, sizes.count(op, x.value, 0, max(axes - 1, 0))), [None])
+    last = len(dims(x.value)) - 1
+    # [time, batch, features] becomes [batch * time, features].
+    grid = sizes.merge(op, sizes.merge(op, x.value, axes, last), 0, axes)
+    if dims(grid)[1] == 1:
+        lanes = grid
+    else:
+        lanes = sizes.moved(op, grid, 1, 0)
+        lengths = shaped(op.Tile(lengths, size(op, lanes)), [None])
+    rows = Flow(sizes.merge(op, lanes, 0, 2))
+    if owner.module.flag("maskzero") and not owner.module.flag("v2"):
+        gaps = zero_rows(site, rows, 1)
+        y = recurrence.run(site, rows.value, _cut_at(site, lengths, gaps))
+        y = masked(site, Flow(y), gaps).value
+    else:
+        y = recurrence.run(site, rows.value, lengths)
+    if lanes is not grid:
+        y = sizes.moved(op, sizes.unmerge(op, y, lanes, 0, 2), 0, 1)
+    width = recurrence.state_sizes[0]
+    y = op.Reshape(y, vector(op, op.Shape(x.value, end=-1), width), allowzero=1)
+    return x.holding(shaped(y, [*dims(x.value)[:-1], width]))
+
+
+def _cut_at(site: Site, lengths: ir.Value, gaps: ir.Value) -> ir.Value:
+    """The lengths when a new sequence starts after each gap, since a gap resets the state."""
+    op, total = site.op, size(site.op, gaps)
+    after_gap = op.Concat([0], op.Cast(gaps, to=INT64), axis=0)
+    ones = full(op, op.Shape(lengths), 1, INT64)
+    ends = op.ScatterElements(after_gap, op.CumSum(lengths, 0), ones, reduction="max")
+    ends = op.Compress(count_to(op, op.Add(total, 1)), op.Greater(ends, 0))
+    return shaped(op.Sub(ends, op.Slice(op.Concat([0], ends, axis=0), [0], [-1])), [None])
+
+
+@rules("SeqLSTM", "SeqGRU")
+def whole_sequence(site: Site, x: Tree) -> Tree:
+    x, op = site.tensor(x), site.op
+    if x.rank != 3:
+        raise Refusal(f"expected [time, batch, features], got an input of rank {x.rank}")
+    if site.build.packed and site.build.mask_withheld and x.lengths is not None:
+        site.warn_of_leak("the MaskZero around it keeps the mask from it")
+    swap = site.module.flag("batchfirst") and x.lengths is None
+
+    def swapped(flow: Flow) -> Flow:
+        return flow.holding(sizes.moved(op, flow.value, flow.stacked, flow.stacked + swap))
+
+    site.scope.axis(x, int(swap))
+    return swapped(_along_time(site, site, swapped(x), x.stacked + 1, x.lengths))
+
+
+@rules("RecLSTM", "RecGRU")
+def step_by_step(site: Site, x: Tree) -> Tree:
+    """Outside a Sequencer, this is the first step."""
+    x, steps = site.tensor(x), site.build.steps
+    if x.rank not in (1, 2) or x.lengths is not None or (x.stacked and steps is None):
+        raise Refusal("expected one step of a Sequencer, [batch, features]")
+    if site.build.packed and site.build.mask_withheld:
+        site.warn_of_leak("the MaskZero around it keeps the mask from it")
+    return _along_time(site, site.child(), x, int(x.stacked), steps if x.stacked else None)
+
+
+@rules("StepLSTM", "StepGRU")
+def one_step(site: Site, x: Tree) -> Tree:
+    op, recurrence = site.op, _cell(site)
+    x, *state = tables.tensors(site, x, 1 + len(recurrence.state_sizes))
+    x = site.scope.features(x, recurrence.inputs)
+    last = len(dims(x.value)) - 1
+    rows = sizes.merge(op, x.value, 0, last)
+    lengths = shaped(full(op, size(op, rows), 1, INT64), dims(rows)[:1])
+    initial = _initial(site, recurrence, state, x.value, last)
+    _, *finals = recurrence.run(site, rows, lengths, *initial, final=True)
+    results = []
+    for final, width in zip(finals, recurrence.state_sizes, strict=True):
+        flat = shaped(op.Squeeze(final, [0]), [dims(rows)[0], width])
+        result = x.holding(sizes.unmerge(op, flat, x.value, 0, last))
+        if site.module.flag("maskzero") and not site.module.flag("v2"):
+            result = masked(site, result, zero_rows(site, x, last))
+        results.append(result)
+    return tuple(results) if len(results) > 1 else results[0]
+
+
+def _initial(site: Site, cell: Cell, state: list[Flow], x: ir.Value, axes: int) -> list[ir.Value]:
+    """Given states, whose first `axes` axes are those of `x`, as the operators take them."""
+    scope, op, expected, values = site.scope, site.op, "a state for each sequence", []
+    for flow, width in zip(state, cell.state_sizes, strict=False):
+        value = scope.features(flow, width).value
+        if len(dims(value)) != axes + 1:
+            raise Refusal(f"expected {expected}, got a tensor of rank {flow.rank}")
+        for mine, theirs in zip(dims(value)[:axes], dims(x), strict=False):
+            scope.link_sizes(mine, theirs)
+        wrong = checks.differs(op, op.Shape(value, end=axes), op.Shape(x, end=axes))
+        value = sizes.merge(
+            op, checks.guard_tensor(op, value, wrong, scope.label, expected), 0, axes
+        )
+        values.append(sizes.with_axis(op, Flow(value), 0).value)
+    return values
+
+
+@rules("LSTM", "VanillaRNN")
+def batch_first(site: Site, x: Tree) -> Tree:
+    """torch-rnn's layers take `x`, `{h0, x}` or `{c0, h0, x}`."""
+    recurrence = _cell(site)
+    x, *state = tables.tensors(site, x)[::-1] if site.is_table(x) else [site.tensor(x)]
+    if x.rank != 3 or len(state) > len(recurrence.state_sizes):
+        raise Refusal("expected [batch, time, features], after the initial state if there is one")
+    x = site.scope.features(x, recurrence.inputs)
+    batch = Sequences(site.scope, x)
+    initial = _initial(site, recurrence, state, x.value, x.stacked + 1)
+    return batch.like_input(recurrence.run(site, batch.values, batch.lengths, *initial))
+
+
+@rules("LanguageModel")
+def language_model(site: Site, x: Tree) -> Tree:
+    """It resizes its Views at each call, to make batch and time one axis and to part them again."""
+    y, before = site.tensor(x), None
+    if y.rank != 2:
+        raise Refusal(f"expected ids of shape [batch, time], got an input of rank {y.rank}")
+    site.child()
+    for index, child in enumerate(site.children):
+        if child.module.kind != "View":
+            y = site.tensor(site.run(index, y))
+        elif before is None:
+            y, before = sizes.rows(site.scope, y, min(y.rank, 2)), y
+        else:
+            y, before = containers.from_rows(site, y, before, 2), None
+    return y
