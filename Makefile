@@ -25,6 +25,7 @@ lint: .venv/.lint
 bench: .venv/.test
 	$(BIN)/python benchmarks/recurrent.py
 	$(BIN)/python benchmarks/movement.py
+	$(BIN)/python benchmarks/training.py
 
 docs: .venv/.package
 	$(BIN)/python tests/generated_docs.py

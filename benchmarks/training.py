@@ -7,13 +7,12 @@ import re
 import subprocess
 import sys
 from collections.abc import Callable
+from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import peers
-import torch
-from torch.nn.utils.rnn import pack_sequence, unpack_sequence
 from workload import batch_lengths, machine, random_batches
 
 import onnxseq
@@ -23,6 +22,14 @@ from onnxseq.checking.timing import time_interleaved
 
 VOCABULARY, TAGS = 5000, 17
 Work = tuple[dict[str, Callable[[], Callable[[Any], Any]]], list[Any]]
+
+
+def import_torch(threads: int) -> Any:
+    """Late, so that it is not in the memory of a process that measures ours."""
+    import torch
+
+    torch.set_num_threads(threads)
+    return torch
 
 
 def layer_gradients(hidden: int, threads: int) -> Work:
@@ -40,10 +47,13 @@ def layer_gradients(hidden: int, threads: int) -> Work:
         return lambda b: session(b[0], onnxseq.Ragged(b[1], [len(x) for x in b[0]])).inputs.values
 
     def theirs() -> Callable[[Any], Any]:
+        torch = import_torch(threads)
         module = peers.torch_layer("LSTM", layer.weights())
 
         def run(batch: Any) -> Any:
-            packed = pack_sequence([torch.from_numpy(x) for x in batch[0]], enforce_sorted=False)
+            packed = torch.nn.utils.rnn.pack_sequence(
+                [torch.from_numpy(x) for x in batch[0]], enforce_sorted=False
+            )
             module.zero_grad()
             packed.data.requires_grad_()
             module(packed)[0].data.backward(torch.from_numpy(batch[1]))
@@ -77,6 +87,7 @@ def tagger_step(hidden: int, threads: int) -> Work:
         return lambda batch: trainer.step(*batch)
 
     def theirs() -> Callable[[Any], Any]:
+        torch = import_torch(threads)
         lstm = peers.torch_layer("LSTM", parts[1].weights())
         table, *head = (
             torch.tensor(w, requires_grad=True) for p in parts[::2] for w in p.weights().values()
@@ -86,7 +97,7 @@ def tagger_step(hidden: int, threads: int) -> Work:
 
         def run(batch: Any) -> float:
             pairs = [torch.from_numpy(np.stack(pair, 1)) for pair in zip(*batch, strict=True)]
-            packed = pack_sequence(pairs, enforce_sorted=False)
+            packed = torch.nn.utils.rnn.pack_sequence(pairs, enforce_sorted=False)
             encoded, _ = lstm(packed._replace(data=functional.embedding(packed.data[:, 0], table)))
             loss = functional.cross_entropy(
                 functional.linear(encoded.data, *head), packed.data[:, 1]
@@ -109,12 +120,12 @@ WORK = {"forward and backward": layer_gradients, "tagger step": tagger_step}
 
 
 def comparable(result: Any) -> Any:
-    is_packed = isinstance(result, torch.nn.utils.rnn.PackedSequence)
-    return torch.cat(unpack_sequence(result)).numpy() if is_packed else result
+    packing = sys.modules["torch"].nn.utils.rnn
+    is_packed = isinstance(result, packing.PackedSequence)
+    return np.concatenate(packing.unpack_sequence(result)) if is_packed else result
 
 
 def time_row(name: str, hidden: int, threads: int, seconds: float) -> list[object]:
-    torch.set_num_threads(threads)
     makers, batches = WORK[name](hidden, threads)
     runs = {contender: make() for contender, make in makers.items()}
     for batch in batches[:2]:
@@ -128,8 +139,8 @@ def time_row(name: str, hidden: int, threads: int, seconds: float) -> list[objec
     return [name, hidden, threads, f"{times['PyTorch'] * 1e3:.1f}", *ratios]
 
 
-def peak_growth(contender: str, hidden: int) -> int:
-    """Megabytes that setting up and training the tagger add to this process, at their peak."""
+def peak_growth(contender: str, hidden: int) -> str:
+    """The peak of a process that trains the tagger, and how much of that the training added."""
 
     def megabytes(key: str) -> float:
         return int(re.findall(rf"{key}:\s*(\d+)", Path("/proc/self/status").read_text())[0]) / 1024
@@ -143,9 +154,9 @@ def peak_growth(contender: str, hidden: int) -> int:
             run(batch)
         return megabytes("VmHWM") - before
 
-    torch.set_num_threads(1)
     train(4)  # Loads every library's code first.
-    return round(train(hidden))
+    added = train(hidden)
+    return f"{megabytes('VmHWM'):.0f} MB ({added:.0f})"
 
 
 def main() -> None:
@@ -162,17 +173,23 @@ def main() -> None:
         for t in options.threads
         for h in (128, 256)
     ]
-    print(f"{machine()}, PyTorch {torch.__version__}\n")
+    print(f"{machine()}, PyTorch {version('torch')}\n")
     print(table(["work", "H", "threads", "PyTorch ms", "native", "portable"], rows), end="\n\n")
     command, contenders = (
         [sys.executable, __file__, "--memory-of"],
         ["native", "portable", "PyTorch"],
     )
     peaks = [
-        [h, *(int(subprocess.check_output([*command, c, str(h)])) for c in contenders)]
+        [
+            h,
+            *(
+                subprocess.check_output([*command, c, str(h)], text=True).strip()
+                for c in contenders
+            ),
+        ]
         for h in (128, 256)
     ]
-    return print(table(["H", *(f"{contender} MB" for contender in contenders)], peaks))
+    return print(table(["H", *contenders], peaks))
 
 
 if __name__ == "__main__":

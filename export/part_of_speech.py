@@ -1,7 +1,7 @@
 """Trains a part-of-speech tagger, from a TSV file to a model that is ready to serve.
 
-A file has one `word<TAB>tag` to a line, and a blank line after each sentence. The vocabulary and the
-tags go into the model's metadata, as JSON lists.
+A file has one `word<TAB>tag` to a line, and a blank line after each sentence. The vocabulary and
+the tags go into the model's metadata, as JSON lists.
 """
 
 import argparse

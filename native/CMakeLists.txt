@@ -33,7 +33,7 @@ set(CMAKE_VISIBILITY_INLINES_HIDDEN ON)
 set(CMAKE_POSITION_INDEPENDENT_CODE ON)
 include_directories(.)
 add_compile_options(-Wall -Wextra -Wpedantic -Wshadow -Wconversion -Wno-sign-conversion)
-add_compile_options(-fno-math-errno)  # Lets sqrt be one instruction. No result changes.
+add_compile_options(-fno-math-errno -fopenmp-simd)  # Both let a loop vectorise. No result changes.
 if(ONNXSEQ_WERROR)
   add_compile_options(-Werror)
 endif()

@@ -83,7 +83,7 @@ def test_minilm_as_downloaded(tmp_path):
 
     loss = parse(
         """l (float[B, T, 384] last_hidden_state, float[B] liked) => (float out) {
-            first = Gather<axis = 1>(last_hidden_state, zero) 
+            first = Gather<axis = 1>(last_hidden_state, zero)
             score = Gather<axis = 1>(first, zero)
             error = Sub(score, liked) square = Mul(error, error)
             out = ReduceMean<keepdims = 0>(square) }""",

@@ -215,10 +215,13 @@ def test_an_infinite_gradient_of_a_finite_loss_is_an_error_too():
         Trainer(net, "squared_error").step([1], [1])
 
 
-def test_weights_stay_in_onnxruntimes_buffers():
-    trainer = Trainer(model())
+@pytest.mark.parametrize("backend", ["portable", "native"])
+def test_weights_are_updated_where_they_are(backend):
+    trainer = Trainer(model(), backend=backend)
+    array, before = trainer._state["scores.weight"], trainer.weights()["scores.weight"]
     trainer.step(WORDS, TAGS)
-    assert not any(array.flags.owndata for array in trainer._state.values())
+    assert trainer._state["scores.weight"] is array
+    assert (array != before).all()
 
 
 FIT = {"epochs": 3, "batch_size": 8, "checkpoint_every": 2}

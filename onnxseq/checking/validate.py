@@ -150,10 +150,10 @@ class Validator:
         if not names:
             return case
         rng, outputs = np.random.default_rng(0), self.forward.run(names, case.feeds)
-        # Scaled down, as a loss's are: a weight's gradient sums float32 rounding over every step.
+        # Of norm 1, so that gradients, and their rounding, do not grow with the batch.
         seeds = {
             name + SUFFIX: np.asarray(
-                np.isfinite(y) * rng.standard_normal(y.shape) / max(y.size, 1) ** 0.25, y.dtype
+                np.isfinite(y) * rng.standard_normal(y.shape) / max(y.size, 1) ** 0.5, y.dtype
             )
             for name, y in zip(names, outputs, strict=True)
         }

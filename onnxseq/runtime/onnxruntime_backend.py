@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from types import ModuleType
 from typing import Any
 
+import numpy as np
 import onnx
 import onnxruntime
 
@@ -60,6 +61,24 @@ def open_session(
         return onnxruntime.InferenceSession(content, options, providers, enable_fallback=False)
     except Exception as error:
         raise translate(error, "onnxruntime cannot load the model") from error
+
+
+def run_into(
+    session: Any, names: Any, feeds: Mapping[str, Any], into: Mapping[str, np.ndarray]
+) -> list[Any]:
+    """`session.run`, with some outputs written straight to arrays that may also be inputs."""
+    binding = session.io_binding()
+    arrays = {name: np.asarray(array, order="C") for name, array in feeds.items()}
+    for name, array in arrays.items():
+        binding.bind_cpu_input(name, array)
+    for name in names:
+        if (to := into.get(name)) is None:
+            binding.bind_output(name)
+        else:
+            binding.bind_output(name, "cpu", 0, to.dtype, to.shape, to.ctypes.data)
+    session.run_with_iobinding(binding)
+    results = zip(names, binding.get_outputs(), strict=True)
+    return [into[name] if name in into else result.numpy().copy() for name, result in results]
 
 
 def translate(error: Exception, context: str) -> Error:

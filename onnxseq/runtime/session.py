@@ -17,6 +17,7 @@ from onnxseq.runtime.nodes import check_nodes
 from onnxseq.runtime.onnxruntime_backend import (
     new_options,
     open_session,
+    run_into,
     translate,
     uses_extensions,
 )
@@ -83,14 +84,17 @@ class Session:
         output_names: Sequence[str] | None,
         given: Mapping[str, Any],
         state: Mapping[str, Any] = {},
+        into: Mapping[str, np.ndarray] = {},
     ) -> list[Any]:
-        """`state` is fed too, but an error does not list it."""
+        """`state` is fed too, but no error lists it. `into` offers arrays to write outputs to."""
         feeds = {**given, **state} if state else given
         if self.backend == "reference":
             check_feeds(self._signature, feeds)
         elif self._aborts_on_empty:
             self._refuse_empty(feeds)
         try:
+            if into and self.backend in ("native", "portable"):
+                return run_into(self._backend, output_names, feeds, into)
             return self._backend.run(output_names, feeds)
         except Exception as error:
             failure = error

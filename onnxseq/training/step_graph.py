@@ -71,7 +71,7 @@ def step_graph(source: onnx.ModelProto, recipe: Recipe) -> StepGraph:
         )
         for weight, gradient in zip(weights, gradients, strict=True):
             assert weight.const_value is not None
-            state[str(weight.name)] = start = weight.const_value.numpy()
+            state[str(weight.name)] = start = np.array(weight.const_value.numpy(), order="C")
             slots = [
                 ir.val(f"{weight.name}.{s}", FLOAT, start.shape) for s in recipe.optimizer.slots
             ]

@@ -82,8 +82,10 @@ class Trainer:
             [frozen] if isinstance(frozen, str) else list(frozen),
             _whole("seed", seed, least=0),
         )
-        self._source, self._options = _copy(read_model(model)), (backend, threads)
-        self._graph = step_graph(self._source, self._recipe)
+        source, self._options = read_model(model), (backend, threads)
+        self._graph = step_graph(source, self._recipe)
+        # The model less the weights that the state holds. Only a fresh copy frees their memory.
+        self._outline = _copy(_with_data(source, dict.fromkeys(self._graph.weights, np.empty(0))))
         self._state, self._graph.state = self._graph.state, {}
         self._session = Session(self._graph.model, backend, threads)
         self._outputs = [LOSS, COUNT, *(name + NEXT for name in self._state)]
@@ -161,12 +163,7 @@ class Trainer:
     @property
     def model(self) -> onnx.ModelProto:
         """The original model with the current weights."""
-        model, trained = _copy(self._source), set(self._graph.weights)
-        for tensor in model.graph.initializer:
-            if tensor.name in trained:
-                tensor.ClearField("float_data")
-                tensor.raw_data = self._state[tensor.name].astype("<f4").tobytes()
-        return model
+        return _with_data(self._outline, {name: self._state[name] for name in self._graph.weights})
 
     def export(self, path: PathLike) -> None:
         """Writes `model`, whole or not at all."""
@@ -190,10 +187,12 @@ class Trainer:
         self._state, _ = checkpoints.load(path, self._state)
 
     def _step(self, feeds: Feeds) -> tuple[float, float]:
-        # onnxruntime reads and hands over these arrays in place, so weights are never copied.
+        # Updates are written in place. The graph starts none before every check has passed and
+        # every gradient is known.
+        into = {name + NEXT: array for name, array in self._state.items() if name != STEP}
         try:
             loss, count, *state = self._session._run(
-                self._outputs, feeds, self._state | {RATE: self._rate()}
+                self._outputs, feeds, self._state | {RATE: self._rate()}, into
             )
         except Error as error:
             raise type(error)(
@@ -212,7 +211,7 @@ class Trainer:
 
     @cached_property
     def _judge(self) -> Session:
-        return Session(loss_graph(self._source, self._recipe, self._graph.weights), *self._options)
+        return Session(loss_graph(self.model, self._recipe, self._graph.weights), *self._options)
 
     def _rate(self) -> np.ndarray:
         return np.array(_number("learning_rate", self._schedule(self.steps)), np.float32)
@@ -230,6 +229,15 @@ class Trainer:
 def _copy(model: onnx.ModelProto) -> onnx.ModelProto:
     copy = onnx.ModelProto()
     copy.CopyFrom(model)
+    return copy
+
+
+def _with_data(model: onnx.ModelProto, weights: dict[str, np.ndarray]) -> onnx.ModelProto:
+    copy = _copy(model)
+    for tensor in copy.graph.initializer:
+        if tensor.name in weights:
+            tensor.ClearField("float_data")
+            tensor.raw_data = weights[tensor.name].astype("<f4", copy=False).tobytes()
     return copy
 
 

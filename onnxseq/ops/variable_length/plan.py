@@ -89,7 +89,7 @@ class Plan(Operator):
         nothing = constant(op, [], INT64)
         start = (full(op, batch, 0, INT64), nothing, nothing)
         go = _more_waiting(op, queue, vector(op, 0))
-        _, rows, offsets = op.Loop(op.Squeeze(batch), go, *start, body=body, _outputs=3)
+        _, rows, offsets = op.Loop(None, go, *start, body=body, _outputs=3)
 
         placed = op.Slice(order, [0], op.Shape(rows))
         rows = op.ScatterElements(full(op, batch, -1, INT64), placed, rows)
@@ -98,4 +98,4 @@ class Plan(Operator):
 
 
 def _more_waiting(op: Op, queue: ir.Value, placed: ir.Value) -> ir.Value:
-    return op.Squeeze(op.Greater(op.Gather(queue, placed), 0))
+    return op.Greater(op.Gather(queue, op.Gather(placed, 0)), 0)
