@@ -1,5 +1,7 @@
 """Sequence models as tutorials and papers write them, each with a maker of inputs."""
 
+import logging
+
 import torch
 import torch.nn.functional as F
 from torch import nn
@@ -7,6 +9,8 @@ from torch.nn.utils import rnn as rnn_utils
 from torch.nn.utils.rnn import PackedSequence, pack_padded_sequence, pad_packed_sequence
 
 WORDS = 50
+# pytest would attach a handler to this logger, and PyTorch then describes every traced tensor.
+logging.getLogger("torch.__trace").propagate = True
 
 
 def ids(lengths):
@@ -232,6 +236,21 @@ class MaskedEncoder(nn.Module):
         x = self.encoder(x, src_key_padding_mask=attention_mask == 0)
         mask = attention_mask.unsqueeze(-1).float()
         return (x * mask).sum(1) / mask.sum(1).clamp(min=1e-9)
+
+
+class WithLoop(nn.Module):
+    inputs = staticmethod(AttentionPooling.inputs)
+
+    def __init__(self):
+        super().__init__()
+        self.embedding = nn.Embedding(WORDS, 6)
+        self.cell = nn.GRUCell(6, 4)
+
+    def forward(self, words):
+        h = torch.zeros(words.size(0), 4)
+        for t in range(words.size(1)):
+            h = self.cell(self.embedding(words[:, t]), h)
+        return h
 
 
 MODELS = {

@@ -181,9 +181,10 @@ def _restore(stored: Any, ports: Sequence[Port]) -> Tree | None:
         if "fixed" in entry:
             return Fixed.of(entry["fixed"])
         if "names" in entry:
-            items = [decode(item, depth + 1) for item in entry.get("tuple", entry.get("dict"))]
+            kind = "tuple" if "tuple" in entry else "dict"
+            items = [decode(item, depth + 1) for item in entry[kind]]
             named = dict(zip(map(str, entry["names"]), items, strict=True))
-            return Named.of(named, "tuple" in entry)
+            return Named.of(named, kind == "tuple")
         return _as_ragged(by_name[entry["ragged"]])
 
     try:

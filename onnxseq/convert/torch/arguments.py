@@ -16,7 +16,7 @@ from onnxseq.ragged import Ragged
 from onnxseq.runtime.signature import LENGTHS_SUFFIX, MAX_TABLE_DEPTH, Fixed, Named, Port, Tree
 
 Value = torch.Tensor | list[torch.Tensor]  # A list is a ragged batch.
-Form = Literal["tensor", "array", "numbers", "list", "packed", "packed sorted"]
+Form = Literal["tensor", "array", "numbers", "list", "lists", "packed", "packed sorted"]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -34,6 +34,8 @@ class Input:
         if isinstance(value, list):
             if self.form == "list":
                 return [sequence.clone() for sequence in value]
+            if self.form == "lists":
+                return [sequence.tolist() for sequence in value]
             return pack_sequence(value, enforce_sorted=self.form == "packed sorted")
         if self.form == "tensor":
             return value.clone()
@@ -161,13 +163,19 @@ def _as_input(value: Any, name: str, is_table: bool) -> tuple[Value, Form] | Non
         return None
     if not len(value):
         raise Error(f"input {name}: expected an example with at least one entry, got an empty list")
-    if all(isinstance(item, int | float | np.number) for item in value):
+    if _are_numbers(value):
         return _tensor(np.array(value), name), "numbers"
+    if all(map(_are_numbers, value)):
+        return [_tensor(sequence, name) for sequence in Ragged.from_sequences(value)], "lists"
     if all(isinstance(item, torch.Tensor | np.ndarray) and item.ndim for item in value):
         sequences = [_tensor(item, name) for item in value]
         if len({(sequence.dtype, sequence.shape[1:]) for sequence in sequences}) == 1:
             return sequences, "list"
     return None
+
+
+def _are_numbers(value: Any) -> bool:
+    return isinstance(value, list) and all(isinstance(x, int | float | np.number) for x in value)
 
 
 def _tensor(value: Any, name: str) -> torch.Tensor:

@@ -51,15 +51,29 @@ def find_axes(run: Run, inputs: Sequence[Input]) -> Axes:
     search = _Search(run, Sampler(inputs))
     if not search.works(search.sizes):
         search = _Search(run, Sampler(inputs, verbatim=True))
-    example = dict(search.sizes)
+    example, sets = dict(search.sizes), []
     # Largest first, so that lengths find room to grow.
     for size in sorted(set(example.values()), reverse=True):
         slots = [slot for slot in example if example[slot] == size]
         while moved := search.move(slots, size):
             slots = [slot for slot in slots if slot not in moved]
-            search.split(moved, size)
+            sets.append((moved, size))
+    for moved, size in sets:
+        search.split(moved, size)
     groups = sorted(search.groups)
     return Axes(search.sampler, groups, search.batch(groups), search.sizes)
+
+
+def lists_of_fixed_size(run: Run, axes: Axes) -> list[str]:
+    """The inputs that look like ragged batches and are tables, such as [h, c]."""
+    search, names = _Search(run, axes.sampler), []
+    for i, given in enumerate(axes.sampler.inputs):
+        if given.form in ("list", "lists"):
+            group = next((group for group in axes.groups if (i, 0) in group), ())
+            alike = len({entry.shape for entry in given.example}) == 1
+            if not group or (alike and not search.works(resized(axes.sizes, group, 1))):
+                names.append(given.name)
+    return names
 
 
 class _Search:
@@ -94,7 +108,10 @@ class _Search:
         other = former if former > 1 else size + 1
         for part in _subsets(slots, range(1, len(slots) // 2 + 1)):
             rest = tuple(slot for slot in slots if slot not in part)
-            if rest and all(self.works(resized(self.sizes, s, other)) for s in (part, rest)):
+            # `zip` cuts the longer list short, and so hides that two lists belong together.
+            if not rest or (self._has_list(part) and self._has_list(rest)):
+                continue
+            if all(self.works(resized(self.sizes, s, other)) for s in (part, rest)):
                 options = (resized(self.sizes, part, target) for target in self._targets(size))
                 self.sizes = next(filter(self.works, options), self.sizes)
                 self.split(part, former)
@@ -110,6 +127,9 @@ class _Search:
                 if axis == 0 and (inputs[i].ragged or counts):
                     return group
         return next(filter(self._rows_are_independent, groups), ())
+
+    def _has_list(self, slots: Group) -> bool:
+        return any(axis == 0 and self.sampler.inputs[i].ragged for i, axis in slots)
 
     def _rows_are_independent(self, group: Group) -> bool:
         """Whether rotating the inputs along `group` only rotates the results."""

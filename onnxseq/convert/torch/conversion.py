@@ -13,9 +13,14 @@ import torch
 from onnxseq.checking.validate import CheckFailed
 from onnxseq.convert.torch import internals, user_code
 from onnxseq.convert.torch.arguments import Call, Value, as_numpy
-from onnxseq.convert.torch.axes import Run, find_axes
+from onnxseq.convert.torch.axes import Run, find_axes, lists_of_fixed_size
 from onnxseq.convert.torch.comparing import Case, first_failure, make_cases
-from onnxseq.convert.torch.evaluating import as_float32_on_cpu, checking_packed_sizes, evaluating
+from onnxseq.convert.torch.evaluating import (
+    StableSorts,
+    as_float32_on_cpu,
+    checking_packed_sizes,
+    evaluating,
+)
 from onnxseq.convert.torch.finishing import finish
 from onnxseq.convert.torch.trace import Trace, trace
 from onnxseq.errors import Error
@@ -38,9 +43,7 @@ def convert(module: torch.nn.Module, args: Any, kwargs: Any) -> tuple[onnx.Model
             place = f", at {line}" if (line := user_code.line_of(error)) else ""
             raise Error(f"{name} fails on the example{place}: {error}") from error
         axes = find_axes(run, call.inputs)
-        # A list that cannot grow, such as [h, c], is a table and not a batch.
-        lists = [(i, x.name) for i, x in enumerate(call.inputs) if x.form == "list"]
-        if tables := [key for i, key in lists if (i, 0) not in axes.symbols()]:
+        if tables := lists_of_fixed_size(run, axes):
             call = Call(module, args, kwargs, tables)
             run = _runner(module, call, reset)
             axes = find_axes(run, call.inputs)
@@ -63,7 +66,7 @@ def _runner(module: torch.nn.Module, call: Call, reset: Callable[[], None]) -> R
     def run(values: Sequence[Value]) -> Any:
         arguments = [x.as_argument(value) for x, value in zip(call.inputs, values, strict=True)]
         try:
-            with checking_packed_sizes(), warnings.catch_warnings():
+            with checking_packed_sizes(), StableSorts(), warnings.catch_warnings():
                 warnings.simplefilter("ignore")
                 return as_numpy(call.apply(module, arguments))
         finally:
@@ -75,10 +78,10 @@ def _runner(module: torch.nn.Module, call: Call, reset: Callable[[], None]) -> R
 def _suspect(case: Case, traced: Trace) -> str:
     if traced.loops:
         return (
-            f"{' or '.join(dict.fromkeys(traced.loops))} goes through a list of sequences, which "
+            f"{' or '.join(dict.fromkeys(traced.loops))} takes apart a list of sequences, which "
             "exports only if each step is treated alike. Use pad_sequence or pack_sequence first"
         )
-    if places := [assumption.place for assumption in case.breaks if assumption.place]:
+    if places := [a.place for a in case.breaks if a.place] + traced.branches:
         return (
             f"{' or '.join(list(dict.fromkeys(places))[:3])} takes another path at this size. "
             "Use the same operations for every size, with torch.where or a mask"

@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch.nn.utils import rnn
+from torch.overrides import TorchFunctionMode
 
 from onnxseq.convert.torch import internals
 from onnxseq.errors import Error
@@ -85,6 +86,16 @@ def checking_packed_sizes() -> Iterator[None]:
         for layer in (torch.nn.LSTM, torch.nn.GRU, torch.nn.RNN):
             precede(layer.forward, check_layer)
         yield
+
+
+class StableSorts(TorchFunctionMode):
+    """PyTorch leaves the order of ties open. This gives them ONNX's, so that results compare."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if args and func in (torch.sort, torch.argsort, torch.Tensor.sort, torch.Tensor.argsort):
+            named = dict(zip(("dim", "descending"), args[1:], strict=False))
+            return func(args[0], **named | (kwargs or {}) | {"stable": True})
+        return func(*args, **kwargs or {})
 
 
 def _snapshot(module: torch.nn.Module) -> Callable[[], None]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from importlib.metadata import version
+from typing import Any
 
 import onnx
 import onnx_ir as ir
@@ -14,6 +15,7 @@ from onnxseq.convert.torch.arguments import Call
 from onnxseq.convert.torch.axes import Axes
 from onnxseq.convert.torch.lowering import lower_placeholders
 from onnxseq.convert.torch.trace import WEIGHT_PREFIX, Trace
+from onnxseq.convert.torch.unpadding import widen_packed_stretches
 from onnxseq.ops.checks import checked_lengths, failed_check
 from onnxseq.ops.emit import new_builder, tidy
 from onnxseq.ops.graph import IR_VERSION, Op, dims
@@ -27,6 +29,7 @@ def finish(traced: Trace, call: Call, axes: Axes) -> onnx.ModelProto:
     ir.convenience.rename_values(weights, names)
     _simplify(model)
     op = new_builder(graph)
+    widen_packed_stretches(op, graph)
     lower_placeholders(op, model)
     _check_ragged_inputs(op, graph, call)
     passes.OutputFixPass()(model)
@@ -122,6 +125,7 @@ def _forget_source(model: ir.Model) -> None:
     graph = model.graph
     nodes = list(RecursiveGraphIterator(graph))
     values = [*graph.inputs, *graph.initializers.values(), *(v for n in nodes for v in n.outputs)]
-    for item in (model, *model.graphs(), *nodes, *values):
+    items: list[Any] = [model, *model.graphs(), *nodes, *values]
+    for item in items:
         item.metadata_props.clear()
         item.doc_string = None

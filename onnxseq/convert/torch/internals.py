@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import threading
 import types
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
+import sympy  # type: ignore[import-untyped]
 import torch
 from torch._subclasses import FakeTensor
 from torch.fx.experimental import symbolic_shapes
@@ -17,6 +18,7 @@ from onnxseq.errors import Error
 
 TESTED_VERSION = (2, 13)
 TracedTensor = FakeTensor  # It has a `tolist` of its own, which no TorchFunctionMode sees.
+READ_DATA = vars(torch._C.TensorBase)["data"].__get__  # what a mode sees of `tensor.data`
 _MISSING = object()
 
 
@@ -95,14 +97,25 @@ class Assumption:
 
 @contextmanager
 def watching_assumptions(
-    locate: Callable[[], str | None], report: Callable[[Assumption], None]
+    locate: Callable[[], str | None],
+    report: Callable[[Assumption], None],
+    decide: Callable[[Any], bool | None],
 ) -> Iterator[None]:
+    """`decide` may settle a condition on tensors' values, at which PyTorch would give up."""
     evaluate, thread = symbolic_shapes.ShapeEnv.evaluate_expr, threading.get_ident()
 
-    def watched(self: Any, *args: Any, **kwargs: Any) -> Any:
+    def watched(self: Any, expression: Any, *args: Any, **kwargs: Any) -> Any:
+        if threading.get_ident() != thread:
+            return evaluate(self, expression, *args, **kwargs)
         known = len(self.guards)
-        result = evaluate(self, *args, **kwargs)
-        for guard in self.guards[known:] if threading.get_ident() == thread else ():
+        try:
+            result = evaluate(self, expression, *args, **kwargs)
+        except symbolic_shapes.GuardOnDataDependentSymNode:
+            is_condition = expression.is_Relational or expression.is_Boolean
+            if not is_condition or (outcome := decide(expression)) is None:
+                raise
+            return sympy.true if outcome else sympy.false
+        for guard in self.guards[known:]:
             traced, symbols = self.backed_var_to_val, guard.expr.free_symbols
             if all(symbol in traced for symbol in symbols):
                 freezes = any(self.replace(symbol).is_number for symbol in symbols)
@@ -112,6 +125,17 @@ def watching_assumptions(
 
     with replaced(symbolic_shapes.ShapeEnv, "evaluate_expr", watched):
         yield
+
+
+def outcome_if_shorter(condition: Any, sizes: Sequence[Any]) -> bool | None:
+    """If `condition` compares one of `sizes` with an input's size, its value when ours is less."""
+    if not (condition.is_Relational and condition.lhs.is_Symbol and condition.rhs.is_Symbol):
+        return None
+    for node in (size.node for size in sizes if isinstance(size, torch.SymInt)):
+        others = condition.free_symbols - {node.expr}
+        if len(others) == 1 and (other := others.pop()) in node.shape_env.backed_var_to_val:
+            return bool(condition.subs({node.expr: 1, other: 2}))
+    return None
 
 
 def depends_on_data(error: BaseException) -> bool:

@@ -168,7 +168,7 @@ class _Weights:
             while name in self.graph.initializers:
                 name += "_"
             value = ir.val(name, const_value=ir.tensor(np.concatenate(arrays)[rows], name=name))
-            value.dtype = flat[0].dtype
+            value.type = flat[0].type
             self.graph.register_initializer(value)
         else:  # They are computed, as under weight normalisation.
             value = op.Gather(op.Concat(*flat, axis=0), constant(op, rows, INT64))

@@ -78,6 +78,11 @@ class Sequences:
             return None
         return next((n for total, n in self._lists[::-1] if internals.same_size(total, size)), None)
 
+    @property
+    def longest(self) -> list[Any]:
+        """The sizes that stand for the longest sequence of a batch."""
+        return [longest for *_, longest in self._measures]
+
     def as_batch(self, value: Any) -> tuple[Tensor, Tensor] | None:
         """The values and lengths of a result that is a batch of sequences."""
         if isinstance(value, PackedSequence):

@@ -14,6 +14,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import SymInt, Tensor
+from torch.autograd import Variable
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
@@ -30,6 +31,12 @@ _ADAPTIVE_POOLS: dict[Any, Any] = {
     functional.adaptive_max_pool1d: torch.amax,
     functional.adaptive_avg_pool1d: torch.mean,
 }
+# Functions whose arguments are sizes, from this position on.
+_TAKE_SIZES: dict[Any, int] = {
+    **dict.fromkeys((torch.arange, torch.zeros, torch.ones, torch.empty), 0),
+    **dict.fromkeys((Tensor.view, Tensor.reshape, Tensor.expand, Tensor.repeat, Tensor.narrow), 1),
+    **dict.fromkeys((Tensor.new_zeros, Tensor.new_ones, Tensor.new_empty), 1),
+}
 _NUMPY: dict[Any, Callable[..., Tensor]] = {
     np.sort: lambda x: x.sort()[0],
     np.argsort: lambda x, kind=None: x.sort()[1],
@@ -45,6 +52,7 @@ _NUMPY: dict[Any, Callable[..., Tensor]] = {
 def symbolic_values(sequences: Sequences, namespaces: Iterable[dict[str, Any]]) -> Iterator[None]:
     """`namespaces` are the globals of the module's code, where we shadow a few builtins."""
     shadows = _builtins(sequences)
+    variable = _disguised(Variable, lambda x, *_, **__: x.detach())
     with ExitStack() as stack:
 
         def replace(owner: Any, name: str, value: Any) -> None:
@@ -53,6 +61,10 @@ def symbolic_values(sequences: Sequences, namespaces: Iterable[dict[str, Any]]) 
         for namespace in namespaces:
             for name in shadows.keys() - namespace.keys():
                 replace(namespace, name, shadows[name])
+            for name, value in list(namespace.items()):
+                if value is np or value is Variable:
+                    replace(namespace, name, _Numpy(sequences) if value is np else variable)
+        replace(torch.autograd, "Variable", variable)
         from_numpy = torch.from_numpy
         replace(torch, "from_numpy", lambda x: x if isinstance(x, Tensor) else from_numpy(x))
         for name in ("LongTensor", "IntTensor", "FloatTensor"):
@@ -60,7 +72,7 @@ def symbolic_values(sequences: Sequences, namespaces: Iterable[dict[str, Any]]) 
         tolist = internals.TracedTensor.tolist
         replace(internals.TracedTensor, "tolist", lambda x: x if _varies(x) else tolist(x))
         replace(Tensor, "copy", lambda x: x.clone())
-        replace(Tensor, "astype", lambda x, kind: x.to(from_numpy(np.empty(0, _real(kind))).dtype))
+        replace(Tensor, "astype", _astype)
         replace(Tensor, "__array_function__", _array_function)
         stack.enter_context(_Calls(sequences))
         yield
@@ -72,10 +84,51 @@ def _varies(x: Any) -> bool:
 
 def _as_tensor(items: Any, sequences: Sequences) -> Tensor | None:
     """The tensor that a list of lengths stands for, if it stands for one."""
+    if isinstance(items, _Range):
+        return torch.arange(*items.bounds)
     if _varies(items):
         return items
     lengths = sequences.lengths_of(items)
     return lengths if lengths is not None and isinstance(items[0], SymInt) else None
+
+
+class _Range:
+    """A range up to a symbolic size. As an index it stays symbolic, and in a loop it cannot."""
+
+    def __init__(self, *bounds: Any) -> None:
+        self.bounds = bounds
+
+    def __iter__(self) -> Iterator[int]:
+        return iter(range(*self.bounds))
+
+    def __reversed__(self) -> Iterator[int]:
+        return reversed(range(*self.bounds))
+
+
+class _Numpy:
+    """numpy, but for the functions that would read a symbolic value without asking it."""
+
+    def __init__(self, sequences: Sequences) -> None:
+        self._sequences = sequences
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(np, name)
+
+    def arange(self, *args: Any, **kwargs: Any) -> Any:
+        if any(isinstance(bound, SymInt | Tensor) for bound in args):
+            return torch.arange(*args)
+        return np.arange(*args, **kwargs)
+
+    def array(self, items: Any, dtype: Any = None, **kwargs: Any) -> Any:
+        if (tensor := _as_tensor(items, self._sequences)) is None:
+            return np.array(items, _real(dtype), **kwargs)
+        return tensor.clone() if dtype is None else _astype(tensor, dtype)
+
+    asarray = array
+
+
+def _astype(x: Tensor, kind: Any) -> Tensor:
+    return x.to(getattr(torch, np.dtype(_real(kind)).name), copy=True)
 
 
 class _Disguise(type):
@@ -131,7 +184,11 @@ def _builtins(sequences: Sequences) -> dict[str, Any]:
         return torch.sym_int(x) if isinstance(x, SymInt | torch.SymFloat) else int(*args, **kwargs)
 
     def as_list(*args: Any) -> Any:
-        return args[0] if args and _varies(args[0]) and args[0].ndim == 1 else list(*args)
+        tensor = _as_tensor(args[0], sequences) if args else None
+        return tensor if tensor is not None and tensor.ndim == 1 else list(*args)
+
+    def as_range(*bounds: Any) -> Any:
+        return (_Range if any(isinstance(bound, SymInt) for bound in bounds) else range)(*bounds)
 
     def reduction(name: str) -> Callable[..., Any]:
         def reduce(*args: Any, **kwargs: Any) -> Any:
@@ -147,6 +204,7 @@ def _builtins(sequences: Sequences) -> dict[str, Any]:
     return {
         "len": length,
         "int": _disguised(int, integer),
+        "range": _disguised(range, as_range),
         "list": _disguised(list, as_list),
         **{name: reduction(name) for name in ("max", "min", "sum")},
     }
@@ -167,6 +225,12 @@ class _Calls(TorchFunctionMode):
         if func is Tensor.type and len(args) == 2 and isinstance(args[1], _Disguise):
             return args[0].to(args[1].dtype)
         kwargs = {name: _real(value) for name, value in (kwargs or {}).items()}
+        if func in (torch.sort, torch.argsort, Tensor.sort, Tensor.argsort):
+            kwargs.pop("stable", None)  # ONNX's sort always is, and PyTorch cannot translate this.
+        elif func in _TAKE_SIZES:
+            args = (*args[: _TAKE_SIZES[func]], *map(_as_size, args[_TAKE_SIZES[func] :]))
+        elif func in (Tensor.__getitem__, Tensor.__setitem__):
+            args = (args[0], _as_index(args[1]), *args[2:])
         result = self._instead(func, args, kwargs) if args else None
         return func(*args, **kwargs) if result is None else result
 
@@ -178,6 +242,8 @@ class _Calls(TorchFunctionMode):
             if tensor is None:
                 return None
             return tensor.to(kwargs.get("dtype") or (x if is_method else tensor).dtype, copy=True)
+        if func == internals.READ_DATA:
+            return x.detach()
         if not _varies(x):
             return None
         if func is Tensor.numpy:
@@ -191,9 +257,51 @@ class _Calls(TorchFunctionMode):
             return None
         if func in _ADAPTIVE_POOLS and second in (1, (1,), [1]):
             return _ADAPTIVE_POOLS[func](x, -1, keepdim=True)
-        if func in _POOLS and len(args) < 4 and not kwargs.get("padding"):
-            return _pool_whole_axes(x, kwargs.get("kernel_size", second), *_POOLS[func])
+        if func in _POOLS:
+            given = dict(zip(("kernel_size", "stride", "padding"), args[1:], strict=False)) | kwargs
+            if not given.get("padding"):
+                reduced = _pool_whole_axes(x, given["kernel_size"], *_POOLS[func])
+                if reduced is not None:
+                    return reduced
+        if func is functional.max_pool1d:
+            return _max_pool1d(*args, **kwargs)
         return None
+
+
+def _as_size(size: Any) -> Any:
+    """PyTorch reads a tensor that is given as a size behind the tracer's back."""
+    if isinstance(size, tuple | list):
+        return [_as_size(entry) for entry in size]
+    is_count = isinstance(size, Tensor) and size.ndim == 0 and not size.is_floating_point()
+    return size.item() if is_count else size
+
+
+def _as_index(index: Any) -> Any:
+    if isinstance(index, tuple):
+        return tuple(map(_as_index, index))
+    if isinstance(index, slice):
+        return slice(*map(_as_size, (index.start, index.stop, index.step)))
+    return torch.arange(*index.bounds) if isinstance(index, _Range) else index
+
+
+def _max_pool1d(
+    x: Tensor,
+    kernel_size: Any,
+    stride: Any = None,
+    padding: Any = 0,
+    dilation: Any = 1,
+    ceil_mode: bool = False,
+    return_indices: bool = False,
+) -> Tensor:
+    """PyTorch's own freezes the length, and its two-dimensional one does not."""
+    given = (kernel_size, stride or kernel_size, padding, dilation)
+    window, step, margin, spacing = [
+        (across, along[0] if isinstance(along, tuple | list) else along)
+        for across, along in zip((1, 1, 0, 1), given, strict=True)
+    ]
+    return functional.max_pool2d(x.unsqueeze(-2), window, step, margin, spacing, ceil_mode).squeeze(
+        -2
+    )
 
 
 def _pool_whole_axes(x: Tensor, window: Any, reduce: Any, rank: int) -> Tensor | None:

@@ -62,6 +62,7 @@ class Sampler:
                 x, padding = self._contents(i, example, shape, rng)
                 axes = [axis for axis in range(len(shape)) if (i, axis) in steps]
                 if padding is not None and rows is not None:
+                    x.flat[-1] = x.flat[0]
                     # Some models take whole rows of padding, and some do not.
                     for axis in axes if seed % 2 else axes[-1:]:
                         lengths = _lengths(shape[rows], shape[axis], style, seed)
@@ -94,7 +95,10 @@ class Sampler:
             whole_rows = example[(example == example[..., :1]).all(axis=-1)]
             real = (whole_rows if whole_rows.size else example).flat[0]
             other = seen[seen != real][0] if len(seen) == 2 else not real
-            return np.full(shape, real), other
+            x = np.full(shape, real)
+            if sum(size > 1 for size in shape) > 1:
+                x.flat[-1] = other  # Some modules skip a mask that hides nothing.
+            return x, other
         if is_float:
             finite = seen[np.isfinite(seen)]
             if len(finite) < 3:

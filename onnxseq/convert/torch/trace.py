@@ -13,6 +13,7 @@ from typing import Any
 
 import onnx_ir as ir
 import torch
+from torch.overrides import TorchFunctionMode
 
 from onnxseq.convert.torch import internals, user_code
 from onnxseq.convert.torch.arguments import Call, Names, read_result
@@ -38,6 +39,8 @@ class Trace:
     outputs: Tree = ()
     output_names: list[str] = field(default_factory=list)
     assumptions: list[Assumption] = field(default_factory=list)
+    calls: dict[str, str | None] = field(default_factory=dict)  # each function's first line
+    branches: list[str] = field(default_factory=list)  # lines that ask for the longest sequence
     loops: list[str] = field(default_factory=list)  # lines that go through a list of sequences
 
 
@@ -54,22 +57,26 @@ def trace(
         else:
             tensors.append(value)
             shapes.append(free)
-    result, name = Trace(), type(module).__name__
-    traced = _Traced(module, _flat_forward(call, namespaces, result))
+    name, validations = type(module).__name__, _Validations()
     with _quiet():
-        try:
-            program = torch.export.export(
-                traced, tuple(tensors), dynamic_shapes=(tuple(shapes),), strict=False
-            )
-            _refuse_frozen(result.assumptions)
-        except Exception as error:
-            raise Error(f"cannot export {name}: {_explain(error, result)}") from error
+        while True:
+            result = Trace()
+            traced = _Traced(module, _flat_forward(call, namespaces, result, validations))
+            try:
+                program = torch.export.export(
+                    traced, tuple(tensors), dynamic_shapes=(tuple(shapes),), strict=False
+                )
+                _refuse_frozen(result.assumptions)
+                break
+            except Exception as error:
+                if not (user_code.raised(error) and validations.try_other()):
+                    raise Error(f"cannot export {name}: {_explain(error, result)}") from error
         try:
             exported = torch.onnx.export(
                 program, opset_version=OPSET, optimize=False, verbose=False
             )
         except Exception as error:
-            raise Error(f"cannot export {name}: {_untranslated(error, program)}") from error
+            raise Error(f"cannot export {name}: {_untranslated(error, result)}") from error
     assert exported is not None
     result.model = exported.model
     if len(result.model.graph.outputs) != len(result.output_names):
@@ -89,16 +96,64 @@ class _Traced(torch.nn.Module):
         return self.run(self.module, tensors)
 
 
-def _flat_forward(call: Call, namespaces: Sequence[dict[str, Any]], result: Trace) -> Any:
+class _FirstCalls(TorchFunctionMode):
+    def __init__(self, lines: dict[str, str | None]) -> None:
+        super().__init__()
+        self.lines = lines
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if (name := getattr(func, "__name__", "")) not in self.lines:
+            self.lines[name] = user_code.current_line()
+        return func(*args, **kwargs or {})
+
+
+class _Validations:
+    """A module's checks of its inputs' values are left out, by finding the outcomes that pass."""
+
+    def __init__(self) -> None:
+        self.outcomes: list[bool] = []
+        self.asked = 0
+
+    def next_outcome(self) -> bool:
+        if self.asked == len(self.outcomes):
+            self.outcomes.append(True)
+        self.asked += 1
+        return self.outcomes[self.asked - 1]
+
+    def try_other(self) -> bool:
+        """After a failed trace, turns the last outcome that has not been turned yet."""
+        while self.outcomes and not self.outcomes[-1]:
+            self.outcomes.pop()
+        if self.outcomes:
+            self.outcomes[-1], self.asked = False, 0
+        return bool(self.outcomes)
+
+
+def _flat_forward(
+    call: Call, namespaces: Sequence[dict[str, Any]], result: Trace, validations: _Validations
+) -> Any:
     class Watched(list[torch.Tensor]):
         def __iter__(self) -> Iterator[torch.Tensor]:
-            if line := user_code.current_line():
-                result.loops.append(line)
+            result.loops += filter(None, [user_code.calling_line()])
             return super().__iter__()
+
+        def __getitem__(self, index: Any) -> Any:
+            result.loops += filter(None, [user_code.calling_line()])
+            return super().__getitem__(index)
 
     def note(assumption: Assumption) -> None:
         result.assumptions.append(assumption)
         _refuse_frozen([assumption])  # at once, since unrolling a loop is slow
+
+    def decide(condition: Any, sequences: Sequences) -> bool | None:
+        if user_code.in_validation():
+            return validations.next_outcome()
+        # Padding again up to the input's length also works where nothing is missing. The cases
+        # have batches of both kinds, in case the branch does something else.
+        outcome = internals.outcome_if_shorter(condition, sequences.longest)
+        if outcome is not None:
+            result.branches += filter(None, [user_code.current_line()])
+        return outcome
 
     def forward(module: torch.nn.Module, tensors: Sequence[torch.Tensor]) -> Any:
         sequences, flat, arguments = Sequences(), (x.clone() for x in tensors), []
@@ -112,7 +167,10 @@ def _flat_forward(call: Call, namespaces: Sequence[dict[str, Any]], result: Trac
         with (
             sequences.standing_in(),
             symbolic_values(sequences, namespaces),
-            internals.watching_assumptions(user_code.current_line, note),
+            _FirstCalls(result.calls),
+            internals.watching_assumptions(
+                user_code.current_line, note, lambda c: decide(c, sequences)
+            ),
         ):
             returned = call.apply(module, arguments)
         result.outputs, named = read_result(returned, Names(call.names.taken), sequences.as_batch)
@@ -149,16 +207,14 @@ def _explain(error: Exception, result: Trace) -> str:
     return f"{place} cannot be traced: {_headline(error)}. Use tensor operations only"
 
 
-def _untranslated(error: BaseException, program: torch.export.ExportedProgram) -> str:
+def _untranslated(error: BaseException, result: Trace) -> str:
     while error.__cause__ is not None:
         error = error.__cause__
-    found = re.search(r"op='([\w.]+)'", str(error))
-    nodes = (node for node in program.graph.nodes if found and f"{found[1]}." in f"{node.target}.")
-    node = next(nodes, None)
-    if found and node is not None:
-        place = user_code.line_in(node.meta.get("stack_trace") or "") or "it"
-        return f"{place} uses {found[1]}, which has no ONNX form. Write it with other operations"
-    return f"PyTorch cannot translate it to ONNX: {_headline(error)}"
+    if not (found := re.search(r"op='\w+\._?(\w+)'", str(error))):
+        return f"PyTorch cannot translate it to ONNX: {_headline(error)}"
+    lines = (line for name, line in result.calls.items() if name.endswith(found[1]))
+    place = result.calls.get(found[1]) or next(lines, None) or "it"
+    return f"{place} uses {found[1]}, which has no ONNX form. Write it with other operations"
 
 
 def _headline(error: BaseException) -> str:

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
+import ast
 import linecache
-import re
 import sys
 import traceback
 from collections.abc import Callable, Iterable
@@ -34,12 +34,37 @@ def namespaces_run_by(call: Callable[[], Any]) -> list[dict[str, Any]]:
 
 def current_line() -> str | None:
     """The innermost line of the module's code that is running."""
-    frames = []
+    return _first_line(_running())
+
+
+def calling_line() -> str | None:
+    """The line that called our caller, if it is the module's."""
+    return _first_line(_running()[3:4])
+
+
+def in_validation() -> bool:
+    """Whether the module's code is in the condition of an `assert`, or of an `if` that raises."""
+    frame, line = next(((f, line) for f, line in _running() if _is_users(f)), (None, 0))
+    try:
+        source = ast.parse("".join(linecache.getlines(frame.f_code.co_filename) if frame else []))
+    except SyntaxError:
+        return False
+    return any(
+        node.test.lineno <= line <= (node.test.end_lineno or 0)
+        for node in ast.walk(source)
+        if isinstance(node, ast.Assert | ast.If)
+        if isinstance(node, ast.Assert)
+        or (isinstance(node.body[-1], ast.Raise) and not node.orelse)
+    )
+
+
+def _running() -> list[tuple[FrameType, int]]:
+    frames: list[tuple[FrameType, int]] = []
     for frame, line in traceback.walk_stack(sys._getframe()):
         if frame.f_globals.get("__name__") == "onnxseq.convert.torch.arguments":
-            return _first_line(frames)  # Beyond it lies the caller of `export`.
+            return frames  # Beyond it lies the caller of `export`.
         frames.append((frame, line))
-    return None
+    return []
 
 
 def line_of(error: BaseException | None) -> str | None:
@@ -51,11 +76,9 @@ def line_of(error: BaseException | None) -> str | None:
     return None
 
 
-def line_in(stack_trace: str) -> str | None:
-    """The same from a printed stack."""
-    found = re.findall(r'File "(.*?)", line (\d+)', stack_trace)
-    ours = [(file, line) for file, line in found if not re.search(r"/(torch|onnxseq)/", file)]
-    return _describe(ours[-1][0], int(ours[-1][1])) if ours else None
+def raised(error: BaseException) -> bool:
+    """Whether the module's own code raised `error`."""
+    return _is_users(list(traceback.walk_tb(error.__traceback__))[-1][0])
 
 
 def _first_line(frames: Iterable[tuple[FrameType, int]]) -> str | None:
