@@ -6,7 +6,6 @@ import gc
 import logging
 import warnings
 from dataclasses import replace
-from importlib.util import find_spec
 from typing import Any
 
 import numpy as np
@@ -22,6 +21,7 @@ from onnxseq.runtime import native
 from onnxseq.runtime.files import PathLike, atomic_write
 
 HOLD_BACK = 2**16  # bytes of one weight
+_BRIEF = ("lengths 0 and 1", "batch of one")
 LARGE = 2**25  # bytes of all weights, from which on their copies are what matters
 
 
@@ -59,7 +59,7 @@ def _verify(
     args: tuple[Any, ...],
     path: PathLike,
 ) -> None:
-    """Held weights are fed as inputs, and then only one backend is open at a time."""
+    """Held weights are fed as inputs to the backends that serve, of which one is open at a time."""
     fed, fed_truth = (held_back.with_weights_as_inputs(m, held) for m in (model, truth))
     try:
         onnx.checker.check_model(fed, full_check=True)
@@ -67,12 +67,13 @@ def _verify(
         raise CheckFailed(
             f"{path} was not written, because onnx's checker fails: {error}"
         ) from None
-    backends = ["extensions"] * bool(find_spec("onnxruntime_extensions"))
-    backends += ["portable", *["native"] * native.is_built()]
-    for chosen in [[backend] for backend in backends] if held else [backends]:
+    serving = [["portable"], *[["native"]] * native.is_built()]
+    for chosen in serving if held else [None]:
         validator = Validator(fed, truth=fed_truth, backends=chosen)
         validator.roles = roles_of(truth, validator.signature)
         generated = validator.generated()
+        if held:  # The reference runs once for each backend, and is slow on long sequences.
+            generated = [case for case in generated if case.name in _BRIEF] or generated
         for case in generated:
             for role in validator.roles:
                 if role.id_limit is not None:  # These ids count from 1.

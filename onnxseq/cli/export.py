@@ -84,4 +84,4 @@ def _call_factory(spec: str) -> tuple[Any, Any, Any]:
             f"expected {spec} to return (layer, example inputs) or (module, args, kwargs), "
             f"got {type(made).__name__}"
         )
-    return made if len(made) == 3 else (*made, None)
+    return made[0], made[1], made[2] if len(made) == 3 else None

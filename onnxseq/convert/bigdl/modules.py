@@ -21,8 +21,15 @@ _ENTRIES = 2
 
 _PACKAGE = re.compile(r"com\.intel\.analytics\.bigdl\.(dllib\.)?nn\.")
 _TORCH7_NAMES = {
-    "kernelW": "kW", "kernelH": "kH", "strideW": "dW", "strideH": "dH", "nGroup": "groups",
-    "nFeatures": "nfeatures", "nDim": "ndim", "numInputDims": "nInputDims", "initP": "p",
+    "kernelW": "kW",
+    "kernelH": "kH",
+    "strideW": "dW",
+    "strideH": "dH",
+    "nGroup": "groups",
+    "nFeatures": "nfeatures",
+    "nDim": "ndim",
+    "numInputDims": "nInputDims",
+    "initP": "p",
 }
 _RENAMED_IN = {
     "Narrow": {"offset": "index"},

@@ -44,7 +44,7 @@ class Message:
         return (self.integers(number) or [0])[-1]
 
     def integers(self, number: int) -> list[int]:
-        found = []
+        found: list[int] = []
         for value in self._fields.get(number, ()):
             found += [value] if isinstance(value, int) else _packed(value)
         return found

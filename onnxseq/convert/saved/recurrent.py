@@ -50,7 +50,7 @@ def cell(
     hidden = rows // len(gates)
 
     def ours(value: ir.Value) -> ir.Value:
-        blocks = op.Reshape(value, [len(gates), -1])
+        blocks = op.Reshape(value, [len(gates), hidden, -1])
         ordered = op.Gather(blocks, [gates.index(gate) for gate in _OUR_GATES[kind]])
         return shaped(op.Reshape(ordered, [1, *dims(value)]), [1, *dims(value)])
 

@@ -1,4 +1,4 @@
-"""Tables. One is a tuple, a ragged batch, or the slices of a tensor, and the last two are dynamic."""
+"""Tables: tuples, and the two dynamic kinds, ragged batches and the slices of a tensor."""
 
 from __future__ import annotations
 

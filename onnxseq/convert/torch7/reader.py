@@ -7,6 +7,7 @@ import re
 import struct
 import warnings
 from collections.abc import Generator
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -22,8 +23,15 @@ _ARRAY = re.compile(
     r"torch\.(?:Cuda|Cl)?(Byte|Char|Short|Int|Long|Half|Float|Double|)(Tensor|Storage)"
 )
 _ELEMENTS = {
-    "Byte": "u1", "Char": "i1", "Short": "<i2", "Int": "<i4", "Long": "<i8",
-    "Half": "<f2", "Float": "<f4", "Double": "<f8", "": "<f4",
+    "Byte": "u1",
+    "Char": "i1",
+    "Short": "<i2",
+    "Int": "<i4",
+    "Long": "<i8",
+    "Half": "<f2",
+    "Float": "<f4",
+    "Double": "<f8",
+    "": "<f4",
 }
 _ASCII = re.compile(rb"(\xef\xbb\xbf)?[34]\r?\n1\r?\n")
 
@@ -66,10 +74,12 @@ def read(content: bytes) -> Any:
     try:
         return _Reader(_Binary(content, "<i8")).read()
     except Damaged as damage:
-        try:  # A long has 4 bytes on Windows and 32-bit machines, and the file does not say.
-            return _Reader(_Binary(content, "<i4")).read()
-        except Damaged:
-            raise damage from None
+        # A long has 4 bytes on Windows and 32-bit machines, and the file does not say.
+        with suppress(Damaged):
+            value = _Reader(stream := _Binary(content, "<i4")).read()
+            if stream.position == len(content):
+                return value
+        raise damage
 
 
 class _Binary:
