@@ -112,6 +112,12 @@ def list_of_sequences(self, batch):
     return self.encode(pad_sequence(batch, True), lengths), self.gru(packed), left
 
 
+def comprehensions_over_lengths(self, x, lengths):
+    halves = [max(int(n) // 2, 1) for n in lengths]
+    capped = torch.tensor([min(3, 1 + n.item() - 1) for n in lengths])
+    return self.encode(x, halves), capped, torch.tensor(sorted(lengths.tolist(), reverse=True))
+
+
 def time_first(self, x, lengths):
     packed = pack_padded_sequence(self.embed(x.T), lengths, enforce_sorted=False)
     return F.linear(pad_packed_sequence(self.gru(packed)[0])[0], self.cell.weight_hh)
@@ -139,6 +145,7 @@ def one_sequence(self, words):
         pytest.param(splitting_and_unpadding, ids_and_lengths, marks=slow),
         pytest.param(time_first, ids_and_lengths, marks=slow),
         pytest.param(two_lists, lambda n: ([[7] * k for k in n], *as_list(n)), marks=slow),
+        pytest.param(comprehensions_over_lengths, ids_and_lengths, marks=slow),
         pytest.param(one_sequence, lambda lengths: (torch.arange(len(lengths)),), marks=slow),
     ],
 )

@@ -161,6 +161,12 @@ def test_validate_accepts_the_tagger():
     assert onnxseq.validate(exported(torch_models.Tagger)[1]).ok
 
 
+def test_empty_sequences_and_batches(backend):
+    tagger = session(torch_models.ListTagger, backend)
+    assert [y.shape for y in tagger([[], [1, 2], []])] == [(0, 4), (2, 4), (0, 4)]
+    assert session(torch_models.Tagger, backend)(np.ones((0, 3), int), []).shape == (0, 0, 5)
+
+
 def test_wrong_lengths_are_errors(backend):
     words = np.ones((2, 3), np.int64)
     for lengths, message in (([3, 4], "exceed"), ([3, -1], "negative"), ([3], "one row per")):

@@ -21,6 +21,7 @@ from torch.nn.utils import rnn
 from torch.nn.utils.rnn import PackedSequence
 
 from onnxseq.convert.torch import internals
+from onnxseq.convert.torch.each_length import EachLength
 from onnxseq.convert.torch.lowering import PLACEHOLDERS
 
 
@@ -73,6 +74,8 @@ class Sequences:
         """The lengths, if `items` stands for a list of sequences, or for a list of their sizes."""
         if not isinstance(items, list | tuple) or len(items) != 1:
             return None
+        if isinstance(items[0], EachLength):
+            return items[0].lengths
         size = items[0].shape[0] if isinstance(items[0], Tensor) and items[0].ndim else items[0]
         if not isinstance(size, torch.SymInt):
             return None

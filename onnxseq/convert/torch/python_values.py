@@ -18,7 +18,8 @@ from torch.autograd import Variable
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
-from onnxseq.convert.torch import internals
+from onnxseq.convert.torch import internals, user_code
+from onnxseq.convert.torch.each_length import EachLength
 from onnxseq.convert.torch.packed import Sequences
 
 _POOLS: dict[Any, Any] = {
@@ -71,6 +72,7 @@ def symbolic_values(sequences: Sequences, namespaces: Iterable[dict[str, Any]]) 
             replace(torch, name, _constructor(getattr(torch, name), sequences))
         tolist = internals.TracedTensor.tolist
         replace(internals.TracedTensor, "tolist", lambda x: x if _varies(x) else tolist(x))
+        replace(Tensor, "__iter__", _iterating(Tensor.__iter__))
         replace(Tensor, "copy", lambda x: x.clone())
         replace(Tensor, "astype", _astype)
         replace(Tensor, "__array_function__", _array_function)
@@ -89,7 +91,15 @@ def _as_tensor(items: Any, sequences: Sequences) -> Tensor | None:
     if _varies(items):
         return items
     lengths = sequences.lengths_of(items)
-    return lengths if lengths is not None and isinstance(items[0], SymInt) else None
+    return lengths if lengths is not None and not isinstance(items[0], Tensor) else None
+
+
+def _iterating(original: Callable[[Tensor], Iterator[Any]]) -> Callable[[Tensor], Iterator[Any]]:
+    def iterate(x: Tensor) -> Iterator[Any]:
+        are_lengths = _varies(x) and x.ndim == 1 and not x.is_floating_point()
+        return iter([EachLength(x)]) if are_lengths and user_code.in_plain_map() else original(x)
+
+    return iterate
 
 
 class _Range:
@@ -179,6 +189,8 @@ def _builtins(sequences: Sequences) -> dict[str, Any]:
 
     def integer(*args: Any, **kwargs: Any) -> Any:
         x = args[0] if len(args) == 1 else None
+        if isinstance(x, EachLength):
+            return EachLength(x.lengths.long())
         if isinstance(x, Tensor):
             return x.long().item()
         return torch.sym_int(x) if isinstance(x, SymInt | torch.SymFloat) else int(*args, **kwargs)
@@ -190,8 +202,15 @@ def _builtins(sequences: Sequences) -> dict[str, Any]:
     def as_range(*bounds: Any) -> Any:
         return (_Range if any(isinstance(bound, SymInt) for bound in bounds) else range)(*bounds)
 
+    def in_order(items: Any, *, key: Any = None, reverse: bool = False) -> Any:
+        if key is None and (tensor := _as_tensor(items, sequences)) is not None:
+            return tensor.sort(descending=reverse)[0]
+        return sorted(items, key=key, reverse=reverse)
+
     def reduction(name: str) -> Callable[..., Any]:
         def reduce(*args: Any, **kwargs: Any) -> Any:
+            if name != "sum" and len(args) == 2 and any(isinstance(x, EachLength) for x in args):
+                return EachLength.apply(getattr(torch, f"{name}imum"), *args)
             if len(args) == 1 and not kwargs:
                 items = list(args[0]) if isinstance(args[0], Iterator) else args[0]
                 if (tensor := _as_tensor(items, sequences)) is not None and tensor.ndim == 1:
@@ -204,6 +223,7 @@ def _builtins(sequences: Sequences) -> dict[str, Any]:
     return {
         "len": length,
         "int": _disguised(int, integer),
+        "sorted": in_order,
         "range": _disguised(range, as_range),
         "list": _disguised(list, as_list),
         **{name: reduction(name) for name in ("max", "min", "sum")},
@@ -224,6 +244,7 @@ class _Calls(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func is Tensor.type and len(args) == 2 and isinstance(args[1], _Disguise):
             return args[0].to(args[1].dtype)
+        args = tuple(map(_real, args))
         kwargs = {name: _real(value) for name, value in (kwargs or {}).items()}
         if func in (torch.sort, torch.argsort, Tensor.sort, Tensor.argsort):
             kwargs.pop("stable", None)  # ONNX's sort always is, and PyTorch cannot translate this.

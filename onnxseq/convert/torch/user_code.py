@@ -7,6 +7,7 @@ import linecache
 import sys
 import traceback
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 from types import FrameType
 from typing import Any
 
@@ -44,11 +45,7 @@ def calling_line() -> str | None:
 
 def in_validation() -> bool:
     """Whether the module's code is in the condition of an `assert`, or of an `if` that raises."""
-    frame, line = next(((f, line) for f, line in _running() if _is_users(f)), (None, 0))
-    try:
-        source = ast.parse("".join(linecache.getlines(frame.f_code.co_filename) if frame else []))
-    except SyntaxError:
-        return False
+    source, line = _source()
     return any(
         node.test.lineno <= line <= (node.test.end_lineno or 0)
         for node in ast.walk(source)
@@ -56,6 +53,34 @@ def in_validation() -> bool:
         if isinstance(node, ast.Assert)
         or (isinstance(node.body[-1], ast.Raise) and not node.orelse)
     )
+
+
+def in_plain_map() -> bool:
+    """Whether the module's code is starting `[f(n) for n in ...]`, where `f` is arithmetic."""
+    source, line = _source()
+    return any(
+        node.lineno <= line <= (node.end_lineno or 0)
+        and [(type(loop.target), loop.ifs) for loop in node.generators] == [(ast.Name, [])]
+        and all(map(_is_arithmetic, ast.walk(node.elt)))
+        for node in ast.walk(source)
+        if isinstance(node, ast.ListComp | ast.GeneratorExp)
+    )
+
+
+def _is_arithmetic(node: ast.AST) -> bool:
+    if isinstance(node, ast.Call):
+        return ast.unparse(node.func).rpartition(".")[2] in ("int", "item", "min", "max")
+    return not isinstance(node, ast.Subscript | ast.IfExp | ast.List | ast.Tuple | ast.Compare)
+
+
+def _source() -> tuple[ast.AST, int]:
+    """The file of the module's innermost running line, and that line."""
+    for frame, line in _running():
+        if _is_users(frame):
+            with suppress(SyntaxError):
+                return ast.parse("".join(linecache.getlines(frame.f_code.co_filename))), line
+            break
+    return ast.parse(""), 0
 
 
 def _running() -> list[tuple[FrameType, int]]:
