@@ -18,7 +18,7 @@ from onnxseq.convert.torch.trace import WEIGHT_PREFIX, Trace
 from onnxseq.convert.torch.unpadding import widen_packed_stretches
 from onnxseq.ops.checks import checked_lengths, failed_check
 from onnxseq.ops.emit import new_builder, tidy
-from onnxseq.ops.graph import IR_VERSION, Op, dims
+from onnxseq.ops.graph import IR_VERSION, TO_THE_END, Op, dims
 from onnxseq.runtime.signature import leaves, to_metadata
 
 
@@ -55,6 +55,7 @@ def _simplify(model: ir.Model) -> None:
     passes.InlinePass()(model)
     passes.RemoveUnusedNodesPass()(model)
     fold_constants(model, onnx_shape_inference=True, should_fold=may_fold)
+    _drop_whole_slices(model.graph)
     passes.IdentityEliminationPass()(model)
     passes.RemoveUnusedNodesPass()(model)
     # What folding made is no weight, and `grad` takes every initializer for one.
@@ -66,6 +67,24 @@ def _simplify(model: ir.Model) -> None:
             value.replace_all_uses_with(node.outputs[0], replace_graph_outputs=True)
             del model.graph.initializers[str(value.name)]
     passes.CommonSubexpressionEliminationPass()(model)
+
+
+def _drop_whole_slices(graph: ir.Graph) -> None:
+    """The `:` of `x[:, 0]` is a node, and would make `pack` think that all of `x` is read."""
+    for node in graph:
+        if node.op_type == "Slice" and len(node.inputs) == 5:
+            x, start, end, _, step = node.inputs
+            if x is not None and (_number(start), _number(end), _number(step)) == (
+                0,
+                TO_THE_END,
+                1,
+            ):
+                node.outputs[0].replace_all_uses_with(x, replace_graph_outputs=True)
+
+
+def _number(value: ir.Value | None) -> int | None:
+    tensor = None if value is None else ir.convenience.get_const_tensor(value)
+    return int(tensor.numpy().item()) if tensor is not None and tensor.size == 1 else None
 
 
 def _check_ragged_inputs(op: Op, graph: ir.Graph, call: Call) -> None:

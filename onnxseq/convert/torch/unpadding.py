@@ -19,11 +19,10 @@ def widen_packed_stretches(op: Op, graph: ir.Graph) -> None:
 
 def _embed_real_steps(op: Op, unpad: ir.Node) -> None:
     """Cuts the padding from the ids, and not from their embeddings."""
-    embedded, steps = unpad.inputs[0], unpad.outputs[0]
-    lookup = embedded and embedded.producer()
+    lookup, steps = _source_of(unpad), unpad.outputs[0]
     swapped = lookup is not None and _swaps_batch_and_steps(lookup)
     if lookup is not None and swapped:
-        lookup = (embedded := lookup.inputs[0]) and embedded.producer()
+        lookup = _source_of(lookup)
     if lookup is None or lookup.op_type != "Gather" or lookup.attributes.get_int("axis"):
         return
     table, ids = lookup.inputs
@@ -52,6 +51,10 @@ def _multiply_real_steps(op: Op, pad: ir.Node) -> None:
     _take_over(result, op.Transpose(moved, perm=[1, 0, 2]) if swapped else moved)
 
 
+def _source_of(node: ir.Node) -> ir.Node | None:
+    return None if (x := node.inputs[0]) is None else x.producer()
+
+
 def _swaps_batch_and_steps(node: ir.Node) -> bool:
     return node.op_type == "Transpose" and list(node.attributes.get_ints("perm", ())) == [1, 0, 2]
 
@@ -62,7 +65,7 @@ def _only_user(value: ir.Value) -> ir.Node | None:
 
 
 def _is_weight(value: ir.Value | None) -> bool:
-    node = value and value.producer()
+    node = None if value is None else value.producer()
     if node is not None and node.op_type == "Transpose":
         return _is_weight(node.inputs[0])
     return value is not None and value.is_initializer() and rank(value) == 2
