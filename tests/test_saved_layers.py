@@ -101,6 +101,7 @@ def test_the_first_version_of_masking_resets_at_zero_steps(convert, cell, rng):
 
 AFTER_A_BATCH = {
     "pooled": ([lua("MapTable", lua("Max", dimension=1))], lambda ys: [y.max(0) for y in ys]),
+    "stepped": ([lua("Sequencer", lua("Recursor", lua("Abs")))], lambda ys: list(map(abs, ys))),
     "joined": ([lua("JoinTable", dimension=1)], np.concatenate),
     "flat": (
         [lua("MapTable", lua("Select", dimension=1, index=-1)), lua("JoinTable", dimension=1)],

@@ -1,5 +1,6 @@
 """Exported Torch7 and BigDL files against what those frameworks computed."""
 
+import functools
 import sys
 
 import numpy as np
@@ -34,9 +35,19 @@ def right_output(framework, name):
     return recorded(framework, name, "alone" if name in LEAKS else "output")
 
 
-@pytest.mark.parametrize(("framework", "name"), CASES)
+exported = functools.cache(export)
+
+
+def has_a_twin(name):
+    return name.endswith("_last") and name.replace("_last", "_all") in TORCH7
+
+
+@pytest.mark.parametrize(
+    ("framework", "name"),
+    [pytest.param(*case, marks=[pytest.mark.slow] * has_a_twin(case[1])) for case in CASES],
+)
 def test_recorded_output_and_warnings(framework, name):
-    model, messages = export(framework, name)
+    model, messages = exported(framework, name)
     y = onnxseq.Session(model)(example(framework, name))
     assert_close(y, right_output(framework, name), 1e-4)
     assert len(messages) == (name in WARNINGS)
@@ -52,7 +63,7 @@ def test_recorded_output_and_warnings(framework, name):
     ],
 )
 def test_recorded_gradients(framework, name):
-    assert_recorded_gradients(export(framework, name)[0], framework, name)
+    assert_recorded_gradients(exported(framework, name)[0], framework, name)
 
 
 @pytest.mark.parametrize(("framework", "name"), ERRORS)
@@ -97,7 +108,7 @@ def test_a_large_model_is_written_the_same(inline, tmp_path, monkeypatch):
     ],
 )
 def test_our_layers_come_out_as_our_operators(name, operator):
-    nodes = export("torch7", name)[0].graph.node
+    nodes = exported("torch7", name)[0].graph.node
     assert operator in [node.op_type for node in nodes if node.domain.startswith("onnxseq.")]
 
 
@@ -114,13 +125,13 @@ def test_our_layers_come_out_as_our_operators(name, operator):
     ],
 )
 def test_sizes_stay_dynamic(framework, name, fewer, fewer_results):
-    y = onnxseq.Session(export(framework, name)[0])(fewer(example(framework, name)))
+    y = onnxseq.Session(exported(framework, name)[0])(fewer(example(framework, name)))
     assert_close(y, fewer_results(right_output(framework, name)), 1e-4)
 
 
 @pytest.mark.parametrize("wrong", [0, -1, 8, 1.5, np.nan])
 def test_ids_count_from_one(wrong, backend):
-    session = onnxseq.Session(export("bigdl", "text_lstm_classifier")[0], backend)
+    session = onnxseq.Session(exported("bigdl", "text_lstm_classifier")[0], backend)
     with pytest.raises(onnxseq.Error, match=r"LookupTable.* at 0: expected whole ids from 1 to 7"):
         session(np.array([[1, wrong]], np.float32))
 

@@ -5,20 +5,25 @@ from __future__ import annotations
 import gc
 import logging
 import warnings
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 import onnx
 
+from onnxseq.checking.inputs import Case
 from onnxseq.checking.roles import roles_of
 from onnxseq.checking.validate import CheckFailed, Validator
 from onnxseq.convert.saved import held_back
 from onnxseq.convert.saved.files import load
 from onnxseq.convert.saved.translate import translate
+from onnxseq.errors import Error
 from onnxseq.ops.emit import inline_bodies
 from onnxseq.runtime import native
 from onnxseq.runtime.files import PathLike, atomic_write
+from onnxseq.runtime.session import Session
 
 HOLD_BACK = 2**16  # bytes of one weight
 _BRIEF = ("lengths 0 and 1", "batch of one")
@@ -67,21 +72,43 @@ def _verify(
         raise CheckFailed(
             f"{path} was not written, because onnx's checker fails: {error}"
         ) from None
+    cases: list[Case] = []
+    reference = None
     serving = [["portable"], *[["native"]] * native.is_built()]
-    for chosen in serving if held else [None]:
-        validator = Validator(fed, truth=fed_truth, backends=chosen)
+    for backends in serving if held else [None]:
+        validator = Validator(fed, truth=fed_truth, backends=backends)
         validator.roles = roles_of(truth, validator.signature)
-        generated = validator.generated()
-        if held:  # The reference runs once for each backend, and is slow on long sequences.
-            generated = [case for case in generated if case.name in _BRIEF] or generated
-        for case in generated:
-            for role in validator.roles:
-                if role.id_limit is not None:  # These ids count from 1.
-                    case.feeds[role.port.name] = np.maximum(case.feeds[role.port.name], 1)
-        cases = [validator.given(args), *generated]
-        report = validator.run(replace(case, feeds=case.feeds | held) for case in cases)
-        if not report.ok:
+        cases = cases or _cases(validator, args, held)
+        if held:
+            reference = reference or _Recorded(fed_truth, cases)
+            validator.reference = reference
+        if not (report := validator.run(cases)).ok:
             raise CheckFailed(f"the model failed its check:\n{report}")
         del validator
         if held:
             gc.collect()
+
+
+def _cases(validator: Validator, args: tuple[Any, ...], held: dict[str, np.ndarray]) -> list[Case]:
+    generated = validator.generated()
+    if held:
+        generated = [case for case in generated if case.name in _BRIEF] or generated
+    for case in generated:
+        for role in validator.roles:
+            if role.id_limit is not None:  # These ids count from 1.
+                case.feeds[role.port.name] = np.maximum(case.feeds[role.port.name], 1)
+    return [replace(case, feeds=case.feeds | held) for case in (validator.given(args), *generated)]
+
+
+class _Recorded(Session):
+    """The reference, run ahead, so that its scratch memory and a backend's never add up."""
+
+    def __init__(self, model: onnx.ModelProto, cases: list[Case]) -> None:
+        super().__init__(model, "reference")
+        self._results: dict[int, list[Any]] = {}
+        for case in cases:
+            with suppress(Error):  # It comes up again when the case is checked.
+                self._results[id(case.feeds)] = super().run(None, case.feeds)
+
+    def run(self, output_names: Sequence[str] | None, feeds: Mapping[str, Any]) -> list[Any]:
+        return self._results.get(id(feeds)) or super().run(output_names, feeds)

@@ -242,7 +242,8 @@ def batch_normalization(site: Site, x: Tree) -> Tree:
         and (mean.size == 1 or 0 not in mean.strides)
     ):
         raise Refusal("expected the file to give its running statistics")
-    x, shape = _per_plane(site, x, len(mean), 1 if site.module.kind[0] == "B" else -3)
+    axis = -3 if site.module.kind.startswith("Spatial") else int(site.tensor(x).rank > 1)
+    x, shape = _per_plane(site, x, len(mean), axis)
     with np.errstate(all="ignore"):
         # Old files hold the scale itself.
         scale = (

@@ -89,13 +89,14 @@ def map_table(site: Site, x: Tree) -> Tree:
 def sequencer(site: Site, x: Tree) -> Tree:
     if not site.is_table(x):
         return site.tensor(_on_each_step(site, site.tensor(x)))
+    if not any(module.kind in ("RecLSTM", "RecGRU") for _, module in site.module.walk()):
+        return map_table(site, x)
     if isinstance(x, Slices):
         y = _on_each_step(site, tables.leading(site, x))
         if not site.is_table(y):
             return tables.sliced(site.tensor(y), 0)
-    steps = tables.entries(site, x)
-    if not steps or not any(m.kind in ("RecLSTM", "RecGRU") for _, m in site.module.walk()):
-        return tuple(site.run(0, step) for step in steps)
+    if not (steps := tables.entries(site, x)):
+        return ()
     y = _on_each_step(site, _stack(site, steps))
     return tuple(_step(site, y, index) for index in range(len(steps)))
 
