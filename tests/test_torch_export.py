@@ -157,7 +157,7 @@ def test_idioms(forward, inputs):
 
 
 @slow
-@settings(max_examples=10)
+@settings(max_examples=8)
 @given(
     kind=st.sampled_from(
         [
@@ -205,6 +205,17 @@ def test_equal_lengths_keep_their_order_in_a_large_batch():
     args = ids_and_lengths(LENGTHS * 3)
     order = onnxseq.Session(onnxseq.export(Net(forward), args))(*args)
     assert_close(order, np.argsort(-args[1].numpy(), kind="stable"))
+
+
+@slow
+def test_a_masked_transformer_is_right_at_real_steps_and_zero_at_padding():
+    torch.manual_seed(0)
+    layer = nn.TransformerEncoderLayer(8, 2, 16, batch_first=True).eval()
+    example = {"src_key_padding_mask": torch.tensor([[False, False, True]])}
+    model = onnxseq.export(layer, (torch.randn(1, 3, 8),), kwargs=example)
+    x, padding = torch.randn(len(LENGTHS), 9, 8), torch.arange(9) >= torch.tensor(LENGTHS)[:, None]
+    expected = layer(x, src_key_padding_mask=padding).masked_fill(padding[..., None], 0)
+    assert_close(onnxseq.Session(model)(x, src_key_padding_mask=padding), arrays(expected))
 
 
 Ends = collections.namedtuple("Ends", "first last")

@@ -14,7 +14,7 @@ from support import ROOT, assert_close
 
 import onnxseq
 
-QUICK = ("Tagger", "SortingClassifier", "Hierarchical", "Projected", "ListTagger")
+QUICK = ("Tagger", "SortingClassifier", "Projected", "ListTagger")
 KINDS = [
     pytest.param(kind, marks=() if kind.__name__ in QUICK else pytest.mark.slow)
     for kind in torch_models.MODELS.values()
@@ -155,6 +155,12 @@ def test_the_tagger_embeds_and_scores_real_steps_only():
     nodes = [node.op_type for node in exported(torch_models.Tagger)[1].graph.node]
     assert nodes.index("FromPadded") < nodes.index("Gather")
     assert nodes.index("MatMul") < nodes.index("ToPadded")
+
+
+@pytest.mark.slow
+def test_a_transformer_comes_out_without_padding():
+    domains = {node.domain for node in exported(torch_models.MaskedEncoder)[1].graph.node}
+    assert "onnxseq.attention" in domains
 
 
 def test_validate_accepts_the_tagger():

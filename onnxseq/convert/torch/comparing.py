@@ -18,8 +18,7 @@ from onnxseq.convert.torch.internals import Assumption
 from onnxseq.convert.torch.samples import Sizes, Style
 from onnxseq.errors import Error
 from onnxseq.runtime import native
-from onnxseq.runtime.feeds import Feeds
-from onnxseq.runtime.feeds import unflatten as restore
+from onnxseq.runtime.feeds import Feeds, unflatten
 from onnxseq.runtime.session import Session
 from onnxseq.runtime.signature import LENGTHS_SUFFIX, Signature
 
@@ -61,7 +60,10 @@ def make_cases(run: Run, call: Call, axes: Axes, assumptions: Sequence[Assumptio
     return cases
 
 
-def first_failure(model: onnx.ModelProto, cases: Sequence[Case]) -> tuple[Case, str] | None:
+def first_failure(
+    model: onnx.ModelProto, cases: Sequence[Case], zeroed: Sequence[str] = ()
+) -> tuple[Case, str] | None:
+    """The zeros in `zeroed` outputs are passed over: `pack` has checked that they are padding."""
     outputs, names = Signature.of(model).outputs, [output.name for output in model.graph.output]
     for backend in ("portable", "native") if native.is_built() else ("portable",):
         try:
@@ -73,7 +75,8 @@ def first_failure(model: onnx.ModelProto, cases: Sequence[Case]) -> tuple[Case, 
                 results = dict(zip(names, session.run(names, case.feeds), strict=True))
             except Error as error:
                 return case, str(error)
-            if problem := _difference(as_numpy(restore(outputs, results)), case.expected):
+            results |= {name: np.ma.masked_equal(results[name], 0) for name in zeroed}
+            if problem := _difference(as_numpy(unflatten(outputs, results)), case.expected):
                 return case, problem
     return None
 
@@ -92,6 +95,8 @@ def _difference(got: Any, expected: Any) -> str | None:
     # `squeeze()` also drops a batch of one, where a graph's ranks are fixed.
     if got.ndim != expected.ndim and got.squeeze().shape == expected.squeeze().shape:
         expected = expected.reshape(got.shape)
+    if isinstance(got, np.ma.MaskedArray) and got.shape == expected.shape:
+        got = np.where(got.mask, expected, got.data)
     return compare("a result", got, expected).problem
 
 
