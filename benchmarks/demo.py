@@ -77,9 +77,7 @@ def casing(word: str) -> int:
 def show_predictions(sentences: list[list[str]], scores: onnxseq.Ragged) -> None:
     truth = np.array([casing(word) for sentence in sentences for word in sentence])
     right, lazy = np.mean(scores.values.argmax(-1) == truth), np.mean(truth == 0)
-    print(
-        f"\n{right:.1%} of held-out words get the right case. Lower case alone gets {lazy:.1%}.\n"
-    )
+    print(f"\n{right:.1%} of held-out words are right. Lower case alone: {lazy:.1%}.\n")
     for sentence, own in [
         pair for pair in zip(sentences, scores, strict=True) if 5 < len(pair[0]) < 15
     ][:4]:

@@ -82,7 +82,7 @@ def test_without_ragged_inputs_a_line_is_a_call(tagger, cli, tmp_path):
     [
         (b"[1, 9]", "line 4: Embedding(9, 4) at 0: expected ids from 0 to 8"),
         (b"[1, 2", "line 4: expected one whole JSON value"),
-        (b"[1, null]", "line 4: input x"),
+        (b"[1, null]", "line 4: x has a null in it"),
         (b"[[1]]", "line 4: input x"),
         (b"7", "line 4: input x"),
         (b'["1"]', "line 4: input x"),

@@ -11,7 +11,7 @@ import onnx
 import onnxruntime
 import pytest
 from kernel_checks import check_kernels
-from support import ROOT, assert_close, need, run_program, run_python
+from support import ROOT, assert_close, need, parse, run_program, run_python
 
 import onnxseq
 from onnxseq import nn
@@ -26,17 +26,23 @@ BATCHES = [[3, 0, 11, 1, 2, 4], [4, 4], [5]]
 def exported(tmp_path_factory):
     """Two LSTMs and two Narrows of different attributes, so that overloads matter."""
     steps = nn.Sequential(
-        nn.Embedding(7, 6, seed=0),
         nn.LSTM(6, 5, bidirectional=True, seed=1),
         nn.Narrow(1, 1, -2),
         nn.GRU(8, 6, seed=2),
+        nn.RNN(6, 3, nonlinearity="relu", bidirectional=True, seed=5),
         nn.Conv1d(6, 6, 3, padding=1, seed=3),
         nn.LSTM(6, 7, proj_size=4, reverse=True, seed=4),
         nn.Branch(nn.Mean(), nn.Max(), nn.Last()),
         nn.Join(),
     )
+    own_graph = parse("g (float[T, R, 6] x) => (float[T, R, 6] y) { y = Tanh(x) }")
     net = nn.Sequential(
-        nn.VariableLength(steps), nn.Narrow(1, 2, -1), nn.Replicate(2), nn.PaddingReshape()
+        nn.Embedding(7, 6, seed=0),
+        nn.VariableLength(own_graph),
+        nn.VariableLength(steps),
+        nn.Narrow(1, 2, -1),
+        nn.Replicate(2),
+        nn.PaddingReshape(),
     )
     path = tmp_path_factory.mktemp("runtimes") / "model.onnx"
     onnxseq.export(net, ([[1, 2], [3]],), path)

@@ -4,12 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 
+import numpy as np
 import onnx
 import onnx.inliner
 import onnx_ir as ir
 from onnx_ir.passes.common import InlinePass, RemoveUnusedFunctionsPass, TopologicalSortPass
 
 from onnxseq.autodiff.extension import extending, replace
+from onnxseq.autodiff.ranks import with_ranks
 from onnxseq.autodiff.standard_rnn import as_ragged, obstacle
 from onnxseq.autodiff.sweep import Path, is_float
 from onnxseq.errors import Error
@@ -55,7 +57,7 @@ def prepare(proto: onnx.ModelProto) -> ir.Model:
             )
         if opsets_of(proto)[""] > OPSET:
             proto = onnx.shape_inference.infer_shapes(_at_our_opset(proto), data_prop=True)
-        return _with_ranks(ir.from_proto(proto))
+        return with_ranks(ir.from_proto(proto))
     except Exception as error:
         cause = error.__cause__ or error
         raise Error(
@@ -85,7 +87,7 @@ def for_backward(model: ir.Model, sources: Iterable[ir.Value], names: Iterable[s
 
 
 def weights_of(model: ir.Model, outputs: Iterable[ir.Value]) -> list[ir.Value]:
-    """The float initializers that act on `outputs`, less scalars and running statistics."""
+    """The float initializers that act on `outputs`, less scalars, masks and running statistics."""
     candidates = [
         value
         for value in model.graph.initializers.values()
@@ -97,25 +99,10 @@ def weights_of(model: ir.Model, outputs: Iterable[ir.Value]) -> list[ir.Value]:
 
 def _is_setting(value: ir.Value) -> bool:
     settings = {"BatchNormalization": (3, 4), "Resize": (1, 2), "Pow": (1,), "Pad": (2,)}
-    return all(position in settings.get(node.op_type, ()) for node, position in value.uses())
-
-
-def _with_ranks(model: ir.Model) -> ir.Model:
-    """onnx's inference loses a rank where axes or a shape are computed, and this often finds it."""
-    again = any(y.name and y.shape is None for node in model.graph for y in node.outputs)
-    while again:
-        from onnx_shape_inference import infer_symbolic_shapes
-
-        infer_symbolic_shapes(model, warn_on_missing=False)
-        again = False
-        for node in model.graph:
-            keeps_rank = node.op_type.startswith("Reduce") and node.attributes.get_int(
-                "keepdims", 1
-            )
-            x, y = next(iter(node.inputs), None), node.outputs[0]
-            if keeps_rank and y.shape is None and x is not None and x.shape is not None:
-                y.shape, again = ir.Shape([None] * len(x.shape)), True
-    return model
+    is_mask = value.const_value is not None and np.isinf(value.const_value.numpy()).any()
+    return bool(is_mask) or all(
+        position in settings.get(node.op_type, ()) for node, position in value.uses()
+    )
 
 
 def _at_our_opset(proto: onnx.ModelProto) -> onnx.ModelProto:

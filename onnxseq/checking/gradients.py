@@ -25,12 +25,12 @@ _SINGLE = (ir.DataType.FLOAT, ir.DataType.FLOAT16)
 
 def forward_part(model: onnx.ModelProto, ports: GradientPorts) -> onnx.ModelProto:
     """A gradient model without what `grad` added."""
-    copy = onnx.ModelProto()
-    copy.CopyFrom(model)
-    ports.hide(copy)
-    forward = ir.from_proto(copy)
-    del forward.metadata_props[METADATA_KEY]
+    forward = ir.from_proto(model)
+    graph, (given, returned) = forward.graph, ({name + SUFFIX for name in side} for side in ports)
+    graph.outputs[:] = [y for y in graph.outputs if y.name not in returned]
     RemoveUnusedNodesPass()(forward)
+    graph.inputs[:] = [x for x in graph.inputs if x.name not in given]
+    del forward.metadata_props[METADATA_KEY]
     return ir.to_proto(forward)
 
 
@@ -124,7 +124,7 @@ def _in_float64(proto: onnx.ModelProto) -> ir.Model:
                 node.attributes["value"] = ir.AttrTensor(
                     "value", ir.tensor(np.array(attribute.value, np.float64))
                 )
-        if node.op_type in ("GroupNormalization", "RMSNormalization"):
+        if node.op_type == "GroupNormalization":
             node.attributes["stash_type"] = ir.AttrInt64("stash_type", ir.DataType.DOUBLE)
         if node.op_type == "ConstantOfShape" and not node.attributes:
             node.attributes["value"] = ir.AttrTensor("value", ir.tensor(np.zeros(1)))

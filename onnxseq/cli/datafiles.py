@@ -114,7 +114,9 @@ def _inputs(place: str, value: Any, names: list[str]) -> dict[str, Any]:
         has = ", ".join(value) or "no keys"
         raise InputError(f"{place}: {', '.join(missing)} is missing or null. The line has: {has}")
     for name in names:
-        if len(kinds := _kinds(value[name])) > 1 and bool in kinds:
+        if type(None) in (kinds := _kinds(value[name])):
+            raise InputError(f"{place}: {name} has a null in it")
+        if len(kinds) > 1 and bool in kinds:
             raise InputError(f"{place}: {name} mixes true or false with numbers")
     return {name: value[name] for name in names}
 

@@ -73,7 +73,9 @@ def _run(session: Session, options: argparse.Namespace) -> Iterator[Results]:
     lines = iter(
         common.progress(datafiles.read_json_lines(options.inputs, signature), unit=" lines")
     )
-    while records := list(islice(lines, size)):
+    if not (records := list(islice(lines, size))):
+        print(f"onnxseq run: warning: {printable(options.inputs)} has no lines", file=sys.stderr)
+    while records:
         try:
             yield call(datafiles.as_batch(records, signature))
         except Error as batch_error:
@@ -83,6 +85,7 @@ def _run(session: Session, options: argparse.Namespace) -> Iterator[Results]:
                 except Error as error:
                     raise Error(f"{record.place}: {error}") from None
             raise Error(f"the batch from {records[0].place}: {batch_error}") from None
+        records = list(islice(lines, size))
 
 
 def _write_lines(file: BinaryIO, signature: Signature, batches: Iterable[Results]) -> None:

@@ -52,13 +52,6 @@ class GradientPorts(NamedTuple):
     def to_metadata(self) -> dict[str, str]:
         return {METADATA_KEY: json.dumps({"version": FORMAT_VERSION, **self._asdict()})}
 
-    def hide(self, model: onnx.ModelProto) -> None:
-        """Takes them off `model`, and leaves their nodes."""
-        for side, names in ((model.graph.input, self.outputs), (model.graph.output, self.wrt)):
-            added = {name + SUFFIX for name in names}
-            for index in reversed([i for i, value in enumerate(side) if value.name in added]):
-                del side[index]
-
 
 class GradientCalls:
     """Calls take the original arguments, then the outputs' gradients shaped like the outputs."""
@@ -66,11 +59,11 @@ class GradientCalls:
     def __init__(self, model: onnx.ModelProto, ports: GradientPorts) -> None:
         graph, self._ports = model.graph, ports
         outline = onnx.ModelProto(metadata_props=model.metadata_props)
-        outline.graph.input.extend(graph.input)
-        outline.graph.output.extend(graph.output)
+        given, returned = ({name + SUFFIX for name in side} for side in ports)
+        outline.graph.input.extend(x for x in graph.input if x.name not in given)
+        outline.graph.output.extend(y for y in graph.output if y.name not in returned)
         outline.graph.initializer.extend(onnx.TensorProto(name=t.name) for t in graph.initializer)
         outline.graph.node.extend(onnx.NodeProto(domain=d) for d in {n.domain for n in graph.node})
-        ports.hide(outline)
         self._forward = Signature.of(outline)
         seeds = _map_ports(self._seed_port, self._forward.outputs, drop_none=True)
         self._signature = dataclasses.replace(self._forward, inputs=(*self._forward.inputs, seeds))

@@ -49,6 +49,8 @@ class ReferenceBackend:
             raise Error(f"the reference cannot load the model: {error}") from error
 
     def run(self, output_names: Sequence[str] | None, feeds: Mapping[str, Any]) -> list[Any]:
+        if unknown := set(output_names or ()) - set(self._evaluator.output_names):
+            raise Error(f"the model has no output named {', '.join(sorted(unknown))}")
         try:
             with np.errstate(all="ignore"), warnings.catch_warnings():
                 warnings.simplefilter("ignore", RuntimeWarning)

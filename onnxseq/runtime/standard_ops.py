@@ -110,8 +110,17 @@ class LayerNormalization(OpRun):
         return y.astype(x.dtype), mean.astype(np.float32), inverse.astype(np.float32)
 
 
+class RMSNormalization(OpRun):
+    """onnx's computes in float32, whatever the type."""
+
+    def _run(self, x: Array, scale: Array, **given: Any) -> tuple[Array]:
+        axes = tuple(range(given["axis"] % x.ndim, x.ndim))
+        square = np.square(x, dtype=np.float64).mean(axes, keepdims=True)
+        return ((x / np.sqrt(square + given["epsilon"]) * scale).astype(scale.dtype),)
+
+
 def corrections(opset: int) -> list[type[OpRun]]:
     chosen: list[type[OpRun]] = [Erf, Gather, LayerNormalization, Loop, ScatterElements]
-    chosen += [ConvTranspose, MaxPool, LSTM, GRU, RNN]
+    chosen += [RMSNormalization, ConvTranspose, MaxPool, LSTM, GRU, RNN]
     chosen += [Softmax, type("LogSoftmax", (Softmax,), {})] if opset < 13 else [LogSoftmax]
     return [*chosen, BatchNormalization] if opset < 14 else chosen

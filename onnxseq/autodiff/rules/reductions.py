@@ -109,8 +109,17 @@ def cumsum(
     return (op.CumSum(dy, axis, exclusive=exclusive, reverse=1 - reverse),)
 
 
+def _reaches_where(y: Value) -> bool:
+    return any(
+        node.op_type == "Where" or (node.op_type == "Cast" and _reaches_where(node.outputs[0]))
+        for node in y.consumers()
+    )
+
+
 @vjp("Softmax")
 def softmax(op: Op, dy: Value, x: Value, *, y: Value, axis: int = -1) -> Gradients:
+    if _reaches_where(y):
+        y = op.Where(op.IsNaN(y), 0.0, y)  # Attention discards the NaN of a row that is all masked.
     return (op.Mul(y, op.Sub(dy, op.ReduceSum(op.Mul(dy, y), [axis % rank(x)]))),)
 
 

@@ -11,8 +11,8 @@ from onnxseq.ops.definition import LARGEST, Operator, operator
 from onnxseq.ops.graph import (
     BOOL,
     INT64,
+    TO_THE_END,
     Op,
-    constant,
     count_to,
     dims,
     full,
@@ -62,7 +62,8 @@ class Plan(Operator):
         batch = size(op, lengths)
         ties_last_first = op.Add(op.Mul(lengths, batch), count_to(op, batch))
         _, order = op.TopK(ties_last_first, batch, _outputs=2)
-        queue = vector(op, op.Gather(lengths, order), 0)
+        # The results start with a dummy entry, since OpenVINO cannot start a Loop on nothing.
+        queue = vector(op, 0, op.Gather(lengths, order), 0)
         capacity = op.Add(largest(op, lengths), self.gap)
 
         def place_next_length(op: Op, _turn: ir.Value, _go: ir.Value, *state: ir.Value) -> tuple:
@@ -86,11 +87,12 @@ class Plan(Operator):
             [ir.val("turn", INT64, []), ir.val("go", BOOL, []), *state()],
             [ir.Value() for _ in range(4)],
         )
-        nothing = constant(op, [], INT64)
-        start = (full(op, batch, 0, INT64), nothing, nothing)
-        go = _more_waiting(op, queue, vector(op, 0))
+        dummy = vector(op, 0)
+        start = (full(op, batch, 0, INT64), dummy, dummy)
+        go = _more_waiting(op, queue, vector(op, 1))
         _, rows, offsets = op.Loop(None, go, *start, body=body, _outputs=3)
 
+        rows, offsets = (op.Slice(result, [1], [TO_THE_END]) for result in (rows, offsets))
         placed = op.Slice(order, [0], op.Shape(rows))
         rows = op.ScatterElements(full(op, batch, -1, INT64), placed, rows)
         offsets = op.ScatterElements(full(op, batch, 0, INT64), placed, offsets)
