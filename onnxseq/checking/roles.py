@@ -18,6 +18,7 @@ _CARRIERS = {
     *("Cast", "Identity", "Reshape", "Squeeze", "Unsqueeze", "Transpose", "Flatten", "Expand"),
     *("Slice", "Gather", "GatherND", "Concat", "Where", "TopK", "Pad", "Add", "Sub"),
     *("Narrow", "NarrowTable", "Replicate", "PaddingReshape", "Pool", "FromSamples", "FromPadded"),
+    "ToPadded",
 }
 _BATCH_NAME = re.compile(r"batch|^(n|b|bs|rows)$", re.IGNORECASE)
 _TIME_NAME = re.compile(r"seq|time|len|step|frame|token|sample|^[tls]$", re.IGNORECASE)
@@ -112,7 +113,10 @@ class _Flow:
         if port.dtype is None or port.shape is None:
             return "data"
         if port.dtype.kind in "iu" and len(port.shape) == 1:
-            counts_steps = any(n.op_type in _RECURRENT and i == 4 for n, i in self._reached(port))
+            counts_steps = any(
+                n.op_type in _RECURRENT and i == (1 if n.domain == "onnxseq.rnn" else 4)
+                for n, i in self._reached(port)
+            )
             if counts_steps or re.search(r"len(gth)?s?($|_)", port.name, re.IGNORECASE):
                 return "lengths"
         return "mask" if "mask" in port.name.lower() and len(port.shape) == 2 else "data"
@@ -121,7 +125,7 @@ class _Flow:
         """Whether the input reaches a recurrence, perhaps embedded, with its axes as they came."""
         moving = ("Transpose", "Reshape", "Squeeze", "Unsqueeze", "Flatten")
         for node, position in self._reached(port, skip=moving):
-            if node.op_type in _RECURRENT and position in (0, 5, 6):
+            if node.op_type in _RECURRENT and not node.domain and position in (0, 5, 6):
                 return _attribute(node, "layout") == 0
             embeds = node.op_type == "Gather" and position == 1 and node.input[0] in self._tables
             if embeds and self.is_time_major(Port(node.output[0], None, None)):

@@ -1,0 +1,61 @@
+"""What `pack` did, for people and for scripts."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from dataclasses import asdict, dataclass, field
+from typing import Any
+
+from onnxseq.errors import printable
+
+
+@dataclass
+class PackReport:
+    packed: dict[str, int]
+    native: dict[str, int]
+    left: list[tuple[str, str]]
+    padded_outputs: dict[str, str] = field(default_factory=dict)  # "zero" or "unchanged"
+    largest_difference: float | None = None
+    quantisation_spread: float | None = None
+    batches: int = 0
+    speed_up: dict[str, float] = field(default_factory=dict)
+    timed_on: str = ""
+
+    def to_dict(self) -> dict[str, Any]:
+        return asdict(self) | {"left": [{"node": n, "reason": why} for n, why in self.left]}
+
+    def __str__(self) -> str:
+        rows, by_reason = [], defaultdict(list)
+        for title, counts in (("packed", self.packed), ("native kernel", self.native)):
+            if counts:
+                rows.append((title, ", ".join(f"{n} {name}" for name, n in counts.items())))
+        for node, reason in self.left:
+            by_reason[reason].append(node)
+        for reason, (first, *others) in by_reason.items():
+            rows.append(("left", f"{first}{f' and {len(others)} more' * bool(others)}: {reason}"))
+        for name, state in self.padded_outputs.items():
+            rows.append(
+                (
+                    "output",
+                    f"{name} is {state} at the padding"
+                    if state == "zero"
+                    else f"{name} is {state}",
+                )
+            )
+        if self.largest_difference is not None:
+            text = (
+                f"at most {self.largest_difference:.2g} from the source, in {self.batches} batches"
+            )
+            if self.quantisation_spread is not None:
+                text += f" (quantised, it differs from itself by {self.quantisation_spread:.2g})"
+            rows.append(("difference", text))
+        if self.speed_up:
+            ratios = ", ".join(f"{ratio:.2f}x {name}" for name, ratio in self.speed_up.items())
+            rows.append(("speed-up", f"{ratios}, on {self.timed_on}"))
+        lines = [f"{title:<15}{printable(text)}" for title, text in rows]
+        if not (self.packed or self.native):
+            why = "" if self.left else ": it has no standard recurrence, and no masked attention"
+            lines.append(f"Nothing to gain, so the model is unchanged{why}.")
+        elif self.speed_up and max(self.speed_up.values()) < 1.05:
+            lines.append("Nothing to gain on these inputs.")
+        return "\n".join(lines)

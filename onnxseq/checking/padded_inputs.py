@@ -1,0 +1,78 @@
+"""Padded batches for `pack`: a few to learn a model's axes from, and more to check the result."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import numpy as np
+import onnx
+
+from onnxseq.checking.inputs import Case, generate, generate_cases, sentence_lengths
+from onnxseq.checking.roles import roles_of
+from onnxseq.runtime.feeds import Feeds
+from onnxseq.runtime.signature import Signature
+
+# No batch size or number of steps is a multiple of another in all three.
+_PROBES = ([5, 37, 18], [9, 2, 33, 20], [35, 4])
+
+
+class PaddedInputs:
+    def __init__(self, model: onnx.ModelProto, sample: Feeds | None = None) -> None:
+        self.signature, self.sample = Signature.of(model), sample
+        self.roles = roles_of(model, self.signature)
+
+    def probes(self) -> list[list[Feeds]]:
+        """Sets of runs, the most telling first. The last run of each has holes in its mask."""
+        runs = [self._batch(lengths, seed) for seed, lengths in enumerate(_PROBES)]
+        runs[-1] = self._remasked(runs[-1], "holes")
+        alternatives = [[self._unlike(feeds) for feeds in runs], runs]
+        if self.sample is not None:  # For inputs, such as a sample rate, that cannot be made up.
+            own = {k: v for k, v in self.sample.items() if np.shape(v) == np.shape(runs[0][k])}
+            own = {k: v for k, v in own.items() if np.shape(v) == np.shape(runs[1][k])}
+            alternatives.append([feeds | own for feeds in runs])
+        return alternatives
+
+    def cases(self) -> list[Case]:
+        cases = generate_cases(self.signature, self.roles)
+        if any(role.kind == "mask" for role in self.roles):
+            for name in ("left padding", "holes", "an empty row"):
+                cases.append(Case(name, self._remasked(cases[0].feeds, name), may_be_refused=True))
+        return cases if self.sample is None else [Case("given inputs", self.sample), *cases]
+
+    def typical(self) -> Feeds:
+        return self.sample or self._batch(sentence_lengths(self.signature, 32, 0), 0)
+
+    def _batch(self, lengths: Sequence[int], seed: int) -> Feeds:
+        feeds = generate(self.signature, self.roles, list(lengths), seed)
+        for role in self.roles:  # Some models find the padding by its token, which is 0 or 1.
+            ids = feeds[role.port.name]
+            if (role.id_limit or 0) > 2 and ids.ndim == 2 and len(ids) == len(lengths) > 1:
+                ids[0, lengths[0] :], ids[-1, lengths[-1] :] = 0, 1
+        return feeds
+
+    def _unlike(self, feeds: Feeds) -> Feeds:
+        """Axes with different names get different sizes, or they would be taken for one."""
+        changed, extra = dict(feeds), {}
+        for role in self.roles:
+            name, shape = role.port.name, role.port.shape or ()
+            for axis in [] if role.port.ragged else role.time_axes():
+                more = extra.setdefault(shape[axis] or (name, axis), 6 * len(extra))
+                widths = [(0, more * (i == axis)) for i in range(len(shape))]
+                changed[name] = np.pad(changed[name], widths, "edge")
+        return changed
+
+    def _remasked(self, feeds: Feeds, how: str) -> Feeds:
+        changed = dict(feeds)
+        for role in (role for role in self.roles if role.kind == "mask"):
+            changed[role.port.name] = mask = feeds[role.port.name].copy()
+            rows, padding = (
+                mask.T if role.batch_axis == 1 else mask,
+                "pad" in role.port.name.lower(),
+            )
+            if how == "left padding":
+                rows[:] = rows[:, ::-1].copy()
+            elif how == "holes":
+                rows[:, 1::3] = padding
+            else:
+                rows[-1] = padding
+        return changed

@@ -1,0 +1,37 @@
+"""Take the work on padding out of a model, and report what that gains."""
+
+from __future__ import annotations
+
+import argparse
+
+from onnxseq.api.pack import pack_and_report
+from onnxseq.cli import common, datafiles
+from onnxseq.runtime.files import read_model
+from onnxseq.runtime.signature import Signature
+
+_MOST_LINES = 32
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    common.add_model(parser)
+    parser.add_argument(
+        "inputs",
+        nargs="?",
+        help=f"samples: an .npz file, or JSON Lines (the first {_MOST_LINES}); default: generated",
+    )
+    parser.add_argument("-o", "--output", help="the packed .onnx file; default: only report")
+    parser.add_argument("--ragged", action="store_true", help="take and give ragged batches")
+    common.add_threads(parser)
+
+
+def main(options: argparse.Namespace) -> int:
+    common.refuse_to_overwrite(options.output, options.model, options.inputs)
+    sample = None
+    if options.inputs is not None:
+        signature = Signature.of(read_model(options.model, external_data=False))
+        sample = datafiles.read_sample(options.inputs, signature, _MOST_LINES)
+    _, report = pack_and_report(
+        options.model, options.output, sample, options.ragged, timed=True, threads=options.threads
+    )
+    common.show(options, report.to_dict(), str(report))
+    return 0

@@ -1,0 +1,71 @@
+"""Brings a model to the one form that the analysis reads."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import onnx
+import onnx_ir as ir
+from onnx import version_converter
+from onnx_ir.passes import common as passes
+
+from onnxseq.errors import Error
+from onnxseq.ops.graph import IR_VERSION, OPSET
+from onnxseq.packing import recurrent
+from onnxseq.packing.editing import attribute, editing, is_used, kind
+from onnxseq.runtime.files import opsets_of
+
+
+def prepare(source: onnx.ModelProto) -> ir.Model:
+    """A copy at our opset or later, with other people's functions inlined and no repeated node."""
+    try:
+        model = ir.from_proto(source)
+        if model.functions:
+            passes.InlinePass(criteria=lambda f: not f.domain.startswith("onnxseq."))(model)
+        if opsets_of(source).get("", OPSET) < OPSET:
+            model = ir.from_proto(_upgraded(ir.to_proto(model) if source.functions else source))
+        model.opset_imports.setdefault("", OPSET)
+        if source.ir_version < 4:  # It had to list its weights as inputs.
+            passes.RemoveInitializersFromInputsPass()(model)
+        model.ir_version = max(model.ir_version, IR_VERSION)
+        model.graph.sort()
+        passes.CommonSubexpressionEliminationPass()(model)
+    except Error:
+        raise
+    except Exception as error:
+        raise Error(f"the model is malformed: {error.__cause__ or error}") from error
+    with editing(model) as op:
+        for node in list(model.graph):
+            if kind(node) in recurrent.CELLS and attribute(node, "layout"):
+                recurrent.make_time_major(op, node)
+    drop_unused(model)
+    return model
+
+
+def drop_unused(model: ir.Model, keep: Sequence[ir.Value] = ()) -> None:
+    graph, kept = model.graph, set(keep)
+    for node in reversed(list(graph)):
+        if not any(is_used(output) or output in kept for output in node.outputs):
+            graph.remove(node, safe=True)
+
+
+def _upgraded(source: onnx.ModelProto) -> onnx.ModelProto:
+    """onnx's converter drops metadata, so only its nodes and constants are taken."""
+    try:
+        converted = version_converter.convert_version(source, OPSET)
+    except Exception as error:
+        raise Error(f"the model cannot be brought to opset {OPSET}: {error}") from None
+    model = onnx.ModelProto()
+    model.CopyFrom(source)
+    notes = {tuple(node.output): node.metadata_props for node in source.graph.node}
+    weights = {tensor.name for tensor in source.graph.initializer}
+    del model.graph.node[:]
+    model.graph.node.extend(converted.graph.node)
+    model.graph.initializer.extend(t for t in converted.graph.initializer if t.name not in weights)
+    for node in model.graph.node:
+        if not node.metadata_props:
+            node.metadata_props.extend(notes.get(tuple(node.output), ()))
+    for opset in model.opset_import:
+        if opset.domain in ("", "ai.onnx"):
+            opset.domain, opset.version = "", OPSET
+    return model

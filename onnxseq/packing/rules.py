@@ -1,0 +1,269 @@
+"""Which operators treat each position by itself, and how they run on a packed tensor."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import onnx_ir as ir
+
+from onnxseq.ops.graph import Op
+from onnxseq.packing import layout as layouts
+from onnxseq.packing.editing import attribute, copy_of, kind, operands
+from onnxseq.packing.facts import Facts, fixed
+from onnxseq.packing.layout import Axis, Layout, Sizes, features, is_kept, packed_axis
+from onnxseq.packing.step import Step
+
+
+def _microsoft(*names: str) -> list[str]:
+    return [f"com.microsoft::{name}" for name in names]
+
+
+ELEMENTWISE = {
+    *("Abs", "Add", "And", "Cast", "Ceil", "Celu", "Clip", "Cos", "Div", "Elu", "Equal", "Erf"),
+    *("Exp", "Floor", "Gelu", "Greater", "GreaterOrEqual", "HardSigmoid", "HardSwish", "IsInf"),
+    *("IsNaN", "LeakyRelu", "Less", "LessOrEqual", "Log", "Max", "Mean", "Min", "Mish", "Mod"),
+    *("Mul", "Neg", "Not", "Or", "Pow", "PRelu", "Reciprocal", "Relu", "Round", "Selu", "Sigmoid"),
+    *("Sign", "Sin", "Softplus", "Softsign", "Sqrt", "Sub", "Sum", "Swish", "Tanh", "Where", "Xor"),
+    *_microsoft("BiasGelu", "FastGelu", "Gelu", "QuickGelu"),
+}
+RESHAPES = {"Flatten", "Identity", "Reshape", "Squeeze", "Unsqueeze"}
+_REDUCTIONS = ("L1", "L2", "LogSum", "LogSumExp", "Max", "Mean", "Min", "Prod", "Sum", "SumSquare")
+
+
+class Site:
+    """A node, with what is known of the layouts before it."""
+
+    def __init__(
+        self, node: ir.Node, known: Mapping[ir.Value, Layout], facts: Facts, sizes: Sizes
+    ) -> None:
+        self.node, self.known, self.facts, self.sizes = node, known, facts, sizes
+        self.inputs: list[Any] = list(node.inputs)
+        self.shape = facts.dims(node.outputs[0])
+        #: Of the first input, or empty.
+        self.layout = known.get(self.inputs[0], ())
+
+    def resized(self, layout: Layout, output: int = 0) -> Layout:
+        """`layout`, with the feature sizes that an output has."""
+        shape = self.facts.shape(self.node.outputs[output]) or ()
+        return tuple(
+            a if a.symbols else Axis("", fixed(n) or 0) for a, n in zip(layout, shape, strict=False)
+        )
+
+    def weights(self, start: int) -> bool:
+        return all(x is None or self.facts.is_weight(x) for x in self.inputs[start:])
+
+    def same_node(
+        self,
+        reads: Mapping[int, Layout],
+        results: Sequence[Layout | None],
+        axes: tuple[int, Sequence[int]] | None = None,
+        **changes: int,
+    ) -> Step:
+        """The node as it is, but for its packed inputs, an input of axes, and attributes."""
+
+        def build(op: Op, frame: Any, *packed: ir.Value) -> list[ir.Value]:
+            inputs = [*self.node.inputs]
+            for index, value in zip(reads, packed, strict=True):
+                inputs[index] = value
+            if axes is not None:
+                inputs += [None] * (axes[0] + 1 - len(inputs))
+                inputs[axes[0]] = op.Constant(value=ir.tensor(axes[1], ir.DataType.INT64))
+            return copy_of(op, self.node, inputs, changes)
+
+        return Step(self.node, [(self.inputs[i], r) for i, r in reads.items()], results, build)
+
+
+Rule = Callable[[Site], Step | None]
+_rules: dict[str, Rule] = {}
+
+
+def step_for(
+    node: ir.Node, known: Mapping[ir.Value, Layout], facts: Facts, sizes: Sizes
+) -> Step | None:
+    """None unless the node treats each position by itself."""
+    tensors = [x for x in (*node.inputs, *node.outputs[:1]) if x is not None]
+    if kind(node) not in _rules or not any(x in known for x in node.inputs):
+        return None
+    if any(facts.shape(x) is None for x in tensors):
+        return None
+    step = _rules[kind(node)](Site(node, known, facts, sizes))
+    if step is None or not all(layout for _, layout in step.reads):
+        return None
+    step.layouts = [*step.layouts, *[None] * len(node.outputs)][: len(node.outputs)]
+    for output, layout in zip(node.outputs, step.layouts, strict=True):
+        expected = layouts.shape_of(layout, sizes) if layout else []
+        if output.name and facts.shape(output) != expected:
+            return None
+    return step
+
+
+def _rule(*kinds: str) -> Callable[[Rule], Rule]:
+    def register(rule: Rule) -> Rule:
+        _rules.update(dict.fromkeys(kinds, rule))
+        return rule
+
+    return register
+
+
+@_rule(*ELEMENTWISE)
+def _elementwise(site: Site) -> Step | None:
+    own = max((site.known[x] for x in site.inputs if x in site.known), key=len)
+    result = site.resized((Axis(),) * (len(site.shape) - len(own)) + own)
+    reads = {}
+    for index, x in enumerate(site.inputs):
+        if x is not None:
+            if (read := layouts.broadcast(site.facts.dims(x), result, site.sizes)) is None:
+                return None
+            trailing = result[len(result) - len(site.facts.dims(x)) :]
+            if any(axis.symbols for axis in trailing):  # Otherwise it broadcasts as it is.
+                reads[index] = read
+    return site.same_node(reads, [result])
+
+
+@_rule(*RESHAPES, "Expand", "Dropout")
+def _reshape(site: Site) -> Step | None:
+    training = operands(site.node, 3)[2] if kind(site.node) == "Dropout" else None
+    if training is not None and site.facts.constant(training) != 0:
+        return None
+    result = site.layout and layouts.reshaped(site.layout, site.shape, site.sizes)
+    if not result:
+        return None
+    return Step(site.node, [(site.inputs[0], site.layout)], [result], lambda op, frame, x: [x])
+
+
+@_rule("Transpose")
+def _transpose(site: Site) -> Step | None:
+    layout = site.layout
+    order = attribute(site.node, "perm", range(len(layout))[::-1])
+    kept = [axis for axis in order if is_kept(layout[axis])]
+    moved = [axis for axis in kept if layout[axis].size > 1]
+
+    def build(op: Op, frame: Any, x: ir.Value) -> list[ir.Value]:
+        perm = [0, 1, *(2 + sorted(kept).index(axis) for axis in kept)]
+        return [x if moved == sorted(moved) else op.Transpose(x, perm=perm)]
+
+    return Step(site.node, [(site.inputs[0], layout)], [tuple(layout[i] for i in order)], build)
+
+
+@_rule(
+    "MatMul",
+    "MatMulInteger",
+    *_microsoft("DynamicQuantizeMatMul", "MatMulIntegerToFloat", "MatMulNBits"),
+)
+def _product(site: Site) -> Step | None:
+    weight, *others = site.inputs[1:]
+    is_matrix = len(site.facts.dims(weight)) == 2 or site.node.op_type == "MatMulNBits"
+    if packed_axis(site.layout, -1) is None or not is_matrix or not site.facts.is_weight(weight):
+        return None
+    columns = [[], [site.facts.always(1)], site.shape[-1:]]  # of a scale, zero point or bias
+    if any(x and site.facts.dims(x) not in columns and not site.weights(1) for x in others):
+        return None
+    return site.same_node({0: site.layout}, [site.resized(site.layout)])
+
+
+@_rule("Gemm")
+def _gemm(site: Site) -> Step | None:
+    if packed_axis(site.layout, 1) is None or attribute(site.node, "transA") or not site.weights(1):
+        return None
+    if (c := operands(site.node, 3)[2]) and any(fixed(n) != 1 for n in site.facts.dims(c)[:-1]):
+        return None
+
+    def build(op: Op, frame: Any, x: ir.Value) -> list[ir.Value]:
+        rows = op.Reshape(x, [-1, site.layout[1].size])
+        return copy_of(op, site.node, [rows, *site.node.inputs[1:]])
+
+    return Step(site.node, [(site.inputs[0], site.layout)], [site.resized(site.layout)], build)
+
+
+@_rule("LayerNormalization", "RMSNormalization", "SimplifiedLayerNormalization")
+def _normalization(site: Site) -> Step | None:
+    tail = site.layout[attribute(site.node, "axis", -1) :]
+    if any(axis.symbols for axis in tail) or not site.weights(1):
+        return None
+    if any(x and len(site.facts.dims(x)) > len(tail) for x in site.inputs[1:]):
+        return None
+    return site.same_node({0: site.layout}, [site.layout], axis=-len(tail))
+
+
+@_rule(*_microsoft("SkipLayerNormalization", "SkipSimplifiedLayerNormalization"))
+def _skip_normalization(site: Site) -> Step | None:
+    layout = site.layout
+    if len(features(layout)) != 1 or packed_axis(layout, -1) is None or not site.weights(2):
+        return None
+    if site.facts.dims(site.inputs[1]) != site.shape:
+        return None
+    return site.same_node({0: layout, 1: layout}, [layout, None, None, layout])
+
+
+@_rule("Softmax", "LogSoftmax", "Hardmax", "LpNormalization", "Split", "TopK", "Concat")
+def _along_features(site: Site) -> Step | None:
+    default = 0 if kind(site.node) == "Split" else -1
+    layout = next(site.known[x] for x in site.inputs if x in site.known)
+    axis = packed_axis(layout, attribute(site.node, "axis", default))
+    data = site.inputs if kind(site.node) == "Concat" else site.inputs[:1]
+    if axis is None or any(site.facts.constant(x) is None for x in site.inputs[len(data) :] if x):
+        return None
+    reads = {
+        i: tuple(
+            a if a.symbols else Axis("", fixed(n) or 0)
+            for a, n in zip(layout, site.facts.dims(x), strict=False)
+        )
+        for i, x in enumerate(data)
+    }
+    if not all(a.size for read in reads.values() for a in read):
+        return None
+    results = [site.resized(layout, i) for i in range(len(site.node.outputs))]
+    return site.same_node(reads, results, axis=axis)
+
+
+@_rule("ArgMax", "ArgMin", *(f"Reduce{name}" for name in _REDUCTIONS))
+def _reduction(site: Site) -> Step | None:
+    is_arg = kind(site.node).startswith("Arg")
+    given: Any = [attribute(site.node, "axis", 0)]
+    if not is_arg and (given := site.facts.constant(operands(site.node, 2)[1])) is None:
+        return None
+    axes: list[Any] = [packed_axis(site.layout, int(axis)) for axis in given]
+    if not axes or None in axes:
+        return None
+    gone = set() if attribute(site.node, "keepdims", 1) else {a % len(site.layout) for a in given}
+    result = site.resized(tuple(a for i, a in enumerate(site.layout) if i not in gone))
+    if is_arg:
+        return site.same_node({0: site.layout}, [result], axis=axes[0])
+    return site.same_node({0: site.layout}, [result], (1, axes))
+
+
+@_rule("Slice")
+def _slice(site: Site) -> Step | None:
+    starts, given = (site.facts.constant(operands(site.node, 4)[i]) for i in (1, 3))
+    if starts is None or any(site.facts.constant(x) is None for x in site.inputs[1:] if x):
+        return None
+    along = range(len(starts)) if given is None else given.tolist()
+    axes: list[Any] = [packed_axis(site.layout, axis) for axis in along]
+    if None in axes or starts.dtype != "int64":
+        return None
+    return site.same_node({0: site.layout}, [site.resized(site.layout)], (3, axes))
+
+
+@_rule("Gather")
+def _gather(site: Site) -> Step | None:
+    (table, indices), axis = site.inputs, attribute(site.node, "axis", 0)
+    if indices in site.known and axis == 0 and site.facts.is_weight(table):
+        read = site.known[indices]
+        row = tuple(Axis("", size[0]) for size in site.facts.dims(table)[1:])
+        return site.same_node({1: read}, [read + row])
+    packed = packed_axis(site.layout, axis)
+    if packed is None or not site.facts.is_weight(indices):
+        return None
+    axis %= len(site.layout)
+    picked = tuple(Axis("", size[0]) for size in site.facts.dims(indices))
+    result = site.layout[:axis] + picked + site.layout[axis + 1 :]
+    return site.same_node({0: site.layout}, [result], axis=packed)
+
+
+@_rule("QuantizeLinear", "DequantizeLinear", "DynamicQuantizeLinear")
+def _quantization(site: Site) -> Step | None:
+    """A dynamic scale is then taken from the real steps alone, which is no less accurate."""
+    if any(fixed(size) != 1 for x in site.inputs[1:] if x for size in site.facts.dims(x)):
+        return None
+    return site.same_node({0: site.layout}, [site.layout])
