@@ -199,6 +199,7 @@ def test_a_masked_mean_packs_and_an_unmasked_one_says_why_not():
     assert "reach a result through ReduceMean" in str(report)
 
 
+@slow
 def test_a_packed_encoder_trains():
     source = tiny_encoder("Bert", "torchscript", "sdpa", "ForSequenceClassification")
     batch, losses = (*token_feeds(MASKS[:3]).values(), np.array([0, 1, 1])), []

@@ -12,8 +12,9 @@ from onnxseq.checking.roles import roles_of
 from onnxseq.runtime.feeds import Feeds
 from onnxseq.runtime.signature import Signature
 
-# No batch size or number of steps is a multiple of another in all three.
-_PROBES = ([5, 37, 18], [9, 2, 33, 20], [35, 4])
+# The steps are far apart, so that they still differ after a model has strided over them.
+_PROBES = ([5, 53, 18], [9, 2, 33, 20], [101, 4])
+_SHORT_PROBES = ([5, 13, 8], [9, 2, 7, 3], [11, 4])
 
 
 class PaddedInputs:
@@ -23,9 +24,8 @@ class PaddedInputs:
 
     def probes(self) -> list[list[Feeds]]:
         """Sets of runs, the most telling first. The last run of each has holes in its mask."""
-        runs = [self._batch(lengths, seed) for seed, lengths in enumerate(_PROBES)]
-        runs[-1] = self._remasked(runs[-1], "holes")
-        alternatives = [[self._unlike(feeds) for feeds in runs], runs]
+        runs, short = self._runs(_PROBES), self._runs(_SHORT_PROBES)
+        alternatives = [[*map(self._unlike, runs)], runs, [*map(self._unlike, short)], short]
         if self.sample is not None:  # For inputs, such as a sample rate, that cannot be made up.
             own = {k: v for k, v in self.sample.items() if np.shape(v) == np.shape(runs[0][k])}
             own = {k: v for k, v in own.items() if np.shape(v) == np.shape(runs[1][k])}
@@ -42,6 +42,10 @@ class PaddedInputs:
     def typical(self) -> Feeds:
         return self.sample or self._batch(sentence_lengths(self.signature, 32, 0), 0)
 
+    def _runs(self, batches: Sequence[Sequence[int]]) -> list[Feeds]:
+        *runs, last = (self._batch(lengths, seed) for seed, lengths in enumerate(batches))
+        return [*runs, self._remasked(last, "holes")]
+
     def _batch(self, lengths: Sequence[int], seed: int) -> Feeds:
         feeds = generate(self.signature, self.roles, list(lengths), seed)
         for role in self.roles:  # Some models find the padding by its token, which is 0 or 1.
@@ -52,7 +56,8 @@ class PaddedInputs:
 
     def _unlike(self, feeds: Feeds) -> Feeds:
         """Axes with different names get different sizes, or they would be taken for one."""
-        changed, extra = dict(feeds), {}
+        changed = dict(feeds)
+        extra: dict[object, int] = {}
         for role in self.roles:
             name, shape = role.port.name, role.port.shape or ()
             for axis in [] if role.port.ragged else role.time_axes():

@@ -43,7 +43,7 @@ class _Attending(Operator):
     def _heads(
         self, q: Array, k: Array, v: Array, lengths: Array, bias: Any, positions: Any
     ) -> Iterator[tuple[Any, Array, float, Any]]:
-        """For each sequence and head: its part of `q`, its weights, the scale, its part of `bias`."""
+        """For each sequence and head: its part of `q`, weights, scale, and part of `bias`."""
         self.expect(q.ndim == 2 and q.shape == k.shape == v.shape, _QKV)
         self.expect(q.shape[1] > 0 and q.shape[1] % self.heads == 0, _QKV)
         sequences = split(self, np.arange(len(q)), lengths)
@@ -188,8 +188,8 @@ class AttentionGrad(_Attending):
                 np.add.at(d_bias, where, d_scores)
         return d_bias.astype(np.float32) if self.of_bias else (dq, dk, dv)
 
-    def lower(self, op: Op, dy: ir.Value, q: Any, k: Any, v: Any, *rest: Any) -> Any:
-        lengths, bias, positions = (*rest, None, None)[:3]
+    def lower(self, op: Op, dy: ir.Value, q: Any, k: Any, v: Any, lengths: Any, *rest: Any) -> Any:
+        bias, positions = (*rest, None, None)[:2]
         self.expect(bias is not None or not self.of_bias, "a bias")
         batch = self._batch(op, (q, k, v), lengths, bias, positions, dy)
         return attention_body.backward(batch, dy, (batch.like, k, v), bias, positions, self.of_bias)

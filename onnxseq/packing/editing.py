@@ -111,7 +111,8 @@ def editing(model: ir.Model) -> Iterator[Op]:
     nodes, constants = list(draft), list(draft.initializers.values())
     draft.remove(nodes)
     draft.initializers.clear()
-    taken = {v.name for node in RecursiveGraphIterator(graph) for v in (node, *node.outputs)}
+    taken = {value.name for node in RecursiveGraphIterator(graph) for value in node.outputs}
+    taken |= {node.name for node in graph}
     taken |= {value.name for value in (*graph.inputs, *graph.initializers.values())}
     free = (name for n in itertools.count() if (name := f"pack/{n}") not in taken)
     for value in constants:

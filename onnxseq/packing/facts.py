@@ -97,13 +97,13 @@ class Facts:
         return arrays is not None and not any(array.any() for array in arrays)
 
     def is_weight(self, value: ir.Value | None) -> bool:
-        shape = self.shape(value)
-        return shape is not None and all(map(fixed, shape)) and not self.sources(value)  # type: ignore[arg-type]
+        if value is None or self.sources(value) or (shape := self.shape(value)) is None:
+            return False
+        return all(map(fixed, shape))
 
     def inherit(self, new: ir.Value, old: ir.Value) -> None:
         self._successors[old] = new
-        tables: tuple[dict[ir.Value, Any], ...]
-        tables = (self._shapes, self._dtypes, self._arrays, self._sources)
+        tables: list[Any] = [self._shapes, self._dtypes, self._arrays, self._sources]
         for table in tables:
             if old in table:
                 table[new] = table[old]

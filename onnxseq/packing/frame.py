@@ -30,9 +30,10 @@ class Frame:
         owners = op.Div(_integers(flat, symbol), steps)
         self.positions = _integers(op.Sub(flat, op.Mul(owners, steps)), symbol)
         time_major = op.Add(op.Mul(self.positions, batch), owners)
+        by_order = {"BT": flat, "TB": time_major, "B": owners, "T": self.positions}
         self._indices = {
             order: _integers(op.Unsqueeze(index, [0]), 1, symbol)
-            for order, index in dict(BT=flat, TB=time_major, B=owners, T=self.positions).items()
+            for order, index in by_order.items()
         }
         before = op.CumSum(op.Reshape(flags, [-1]), 0, exclusive=1)
         self._slots = _integers(op.Reshape(before, op.Shape(kept), allowzero=1), None, None)

@@ -38,7 +38,7 @@ class Packed:
     packed: Counter[str] = field(default_factory=Counter)
     native: Counter[str] = field(default_factory=Counter)
     left: list[tuple[str, str]] = field(default_factory=list)  # a node, and why
-    #: For each output that is zero at the padding: its layout, and the value that is true elsewhere.
+    #: For each output that is zero at the padding: its layout, and the flags of the real steps.
     zeroed: dict[str, tuple[Layout, str]] = field(default_factory=dict)
     markers: list[masks.Marker | None] = field(default_factory=list)
     #: For each input with steps: the axes of the batch and the steps.
@@ -81,7 +81,9 @@ class _Packer:
         if not (candidates := self._candidates()):
             return
         probes = self.probes()
-        facts, found = Facts(self.model, probes), []
+        facts = Facts(self.model, probes)
+        ranks = [None if (s := facts.shape(y)) is None else len(s) for y in self.graph.outputs]
+        found: list[attention.Found] = []
         with editing(self.model) as op:
             finder = attention.Finder(op, facts)
             for node in (node for node in candidates if kind(node) in attention.KINDS):
@@ -105,7 +107,7 @@ class _Packer:
                     entry.run_whole_rows(op)
                     self.result.native[entry.node.op_type] += 1
         if self.result.changed:
-            self._finish()
+            self._finish(ranks)
 
     def _candidates(self) -> list[ir.Node]:
         candidates = []
@@ -174,7 +176,7 @@ class _Packer:
                 if kind(node) not in (*RESHAPES, "Transpose")
             )
 
-    def _finish(self) -> None:
+    def _finish(self, ranks: Sequence[int | None]) -> None:
         passes.IdentityEliminationPass()(self.model)
         tidy(self.model)
         for value in (value for node in self.graph for value in node.outputs):
@@ -182,10 +184,13 @@ class _Packer:
         _keep_padded(self.model)
         self.result.zeroed = {name: (at, str(real.name)) for name, (at, real) in self.reals.items()}
         source, self.result.model = self.result.model, ir.to_proto(self.model)
-        for output, declared in zip(
-            self.result.model.graph.output, source.graph.output, strict=True
-        ):
+        outputs = zip(self.result.model.graph.output, source.graph.output, ranks, strict=True)
+        for output, declared, rank in outputs:
             output.CopyFrom(declared)  # The passes above may have refined its shape.
+            shape = output.type.tensor_type.shape if rank is not None else None
+            if shape is not None and len(shape.dim) != rank:  # onnx's checker would refuse it.
+                del shape.dim[:]
+                shape.dim.extend([onnx.TensorShapeProto.Dimension()] * (rank or 0))
 
 
 def _keep_padded(model: ir.Model) -> None:

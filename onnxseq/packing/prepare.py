@@ -51,12 +51,17 @@ def drop_unused(model: ir.Model, keep: Sequence[ir.Value] = ()) -> None:
 
 def _upgraded(source: onnx.ModelProto) -> onnx.ModelProto:
     """onnx's converter drops metadata, so only its nodes and constants are taken."""
-    try:
-        converted = version_converter.convert_version(source, OPSET)
-    except Exception as error:
-        raise Error(f"the model cannot be brought to opset {OPSET}: {error}") from None
     model = onnx.ModelProto()
     model.CopyFrom(source)
+    # Declared shapes are often wrong. onnxruntime forgives that, and the converter does not.
+    del model.graph.value_info[:]
+    for output in model.graph.output:
+        if output.type.HasField("tensor_type"):
+            output.type.tensor_type.ClearField("shape")
+    try:
+        converted = version_converter.convert_version(model, OPSET)
+    except Exception as error:
+        raise Error(f"the model cannot be brought to opset {OPSET}: {error}") from None
     notes = {tuple(node.output): node.metadata_props for node in source.graph.node}
     weights = {tensor.name for tensor in source.graph.initializer}
     del model.graph.node[:]

@@ -88,12 +88,13 @@ class Region:
     def _unexposed(self, steps: dict[ir.Node, Step]) -> dict[ir.Node, Step]:
         # Only what follows a node that knows the lengths is meaningless at the padding.
         informed = {step.node.outputs[0] for step in self.padding.seeds}
-        for node, step in steps.items():
-            if any(x in informed and self.reads_as_is(x, read) for x, read in step.reads):
+        for node in steps:
+            if any(x in informed and self.reads_as_is(x, read) for x, read in steps[node].reads):
                 informed.update(node.outputs)
         self.exposed = dict.fromkeys(x for x in self.graph.outputs if x not in informed)
         self.exposed |= dict.fromkeys(self.padding.givers)
-        kept, covered = {}, set()
+        kept: dict[ir.Node, Step] = {}
+        covered: set[ir.Node] = set()
         for node in reversed(self.graph):
             if node in covered or kind(node) == "Shape" or self.is_pick(node):
                 continue
