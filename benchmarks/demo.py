@@ -77,14 +77,12 @@ def casing(word: str) -> int:
 def show_predictions(sentences: list[list[str]], scores: onnxseq.Ragged) -> None:
     truth = np.array([casing(word) for sentence in sentences for word in sentence])
     right, lazy = np.mean(scores.values.argmax(-1) == truth), np.mean(truth == 0)
-    print(f"\n{right:.1%} of held-out words are right. Lower case alone: {lazy:.1%}.\n")
-    for sentence, own in [
-        pair for pair in zip(sentences, scores, strict=True) if 5 < len(pair[0]) < 15
-    ][:4]:
+    print(f"\n{right:.1%} of held-out words are right; in lower case, {lazy:.1%}.\n")
+    readable = [pair for pair in zip(sentences, scores, strict=True) if 5 < len(pair[0]) < 15]
+    for sentence, own in readable[:4]:
         restored = (CASINGS[c](word) for word, c in zip(sentence, own.argmax(-1), strict=True))
-        print(
-            f"  in:  {printable(' '.join(sentence).lower())}\n  out: {printable(' '.join(restored))}\n"
-        )
+        print(f"  in:  {printable(' '.join(sentence).lower())}")
+        print(f"  out: {printable(' '.join(restored))}\n")
 
 
 def show_speed(weights: dict[str, np.ndarray], model: object, encoded: list[np.ndarray]) -> None:

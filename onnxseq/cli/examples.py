@@ -4,8 +4,6 @@ from __future__ import annotations
 
 import math
 import re
-import zipfile
-import zlib
 from typing import Any
 
 import numpy as np
@@ -13,6 +11,7 @@ import numpy as np
 from onnxseq.checking.inputs import MAX_ELEMENTS
 from onnxseq.errors import Error
 from onnxseq.ragged import Ragged
+from onnxseq.runtime.npz import read_arrays
 from onnxseq.runtime.signature import LENGTHS_SUFFIX, MAX_TABLE_DEPTH
 
 _SHAPE = re.compile(r"(?:(float32|float64|int32|int64):)?(\d{1,9}(?:x\d{1,9}){0,15})")
@@ -50,7 +49,7 @@ def from_shapes(texts: list[str]) -> Any:
 def from_npz(path: str) -> Any:
     """The array `input`, or the table `input.0`, `input.1.0` and so on. Failing that, all arrays
     in their order, where `x` and `x_lengths` are one ragged batch."""
-    arrays = _arrays(path)
+    arrays = read_arrays(path)
     named = {
         tuple(map(int, name.split(".")[1:])): array
         for name, array in arrays.items()
@@ -77,17 +76,3 @@ def _nested(arrays: dict[tuple[int, ...], np.ndarray], path: str) -> Any:
     if sorted(entries) != list(range(len(entries))):
         raise Error(f"{path}: expected a table's entries to be numbered from 0, without gaps")
     return [_nested(entries[index], path) for index in range(len(entries))]
-
-
-def _arrays(path: str) -> dict[str, np.ndarray]:
-    try:
-        with zipfile.ZipFile(path) as archive:
-            arrays = {}
-            for name in (name for name in archive.namelist() if name.endswith(".npy")):
-                with archive.open(name) as member:
-                    arrays[name[:-4]] = np.lib.format.read_array(member, allow_pickle=False)
-            return arrays
-    except OSError as error:
-        raise Error(f"cannot read {path}: {error.strerror or error}") from None
-    except (zipfile.BadZipFile, zlib.error, ValueError, EOFError, RuntimeError) as error:
-        raise Error(f"cannot read {path} as an .npz file: {error}") from None

@@ -213,10 +213,12 @@ class Body:
     def _project(self, h: ir.Value) -> ir.Value:
         op = self.op
         if self.inputs.P is not None:
-            h = op.MatMul(
-                op.Transpose(h, perm=[1, 0, 2]), op.Transpose(self.inputs.P, perm=[0, 2, 1])
-            )
-            h = op.Transpose(h, perm=[1, 0, 2])
+            # One plain product per direction: a batched one crashes older onnxruntimes when empty.
+            parts = [
+                op.MatMul(op.Gather(h, [d], axis=1), op.Transpose(op.Gather(self.inputs.P, d)))
+                for d in range(self.directions)
+            ]
+            h = op.Concat(*parts, axis=1)
         return shaped(h, [None, self.directions, self.sizes.output])
 
     def _last_outputs(self, y: ir.Value) -> ir.Value:
