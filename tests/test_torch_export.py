@@ -218,6 +218,19 @@ def test_a_masked_transformer_is_right_at_real_steps_and_zero_at_padding():
     assert_close(onnxseq.Session(model)(x, src_key_padding_mask=padding), arrays(expected))
 
 
+@slow
+def test_tied_weights_are_stored_once_and_constants_are_not_trained():
+    def forward(self, x):
+        return self.decode(self.embed(x) * self.scale + torch.tensor([1.0, 2, 3, 4, 5, 6]))
+
+    module = Net(forward)
+    module.scale, module.decode = torch.rand(6), nn.Linear(6, 50, bias=False)
+    module.decode.weight = module.embed.weight
+    backward = onnxseq.grad(onnxseq.export(module, (torch.tensor([[1, 2]]),)))
+    (name,) = (y.name for y in backward.graph.output[1:])
+    assert name.removesuffix("_grad") in module.state_dict()
+
+
 Ends = collections.namedtuple("Ends", "first last")
 
 

@@ -53,7 +53,8 @@ def convert(module: torch.nn.Module, args: Any, kwargs: Any) -> tuple[onnx.Model
         traced = trace(module, call, axes, namespaces)
         reset()
         cases = make_cases(run, call, axes, traced.assumptions)
-    model = finish(traced, call, axes)
+    weights = dict(module.named_parameters(remove_duplicate=False))
+    model = finish(traced, call, axes, {*weights, *module.state_dict()})
     if failure := first_failure(model, cases):
         case, problem = failure
         raise CheckFailed(

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Collection
 from importlib.metadata import version
 from typing import Any
 
@@ -22,12 +23,13 @@ from onnxseq.ops.graph import IR_VERSION, TO_THE_END, Op, dims
 from onnxseq.runtime.signature import leaves, to_metadata
 
 
-def finish(traced: Trace, call: Call, axes: Axes) -> onnx.ModelProto:
+def finish(traced: Trace, call: Call, axes: Axes, state: Collection[str]) -> onnx.ModelProto:
+    """`state` names the module's weights."""
     model, graph = traced.model, traced.model.graph
     weights = list(graph.initializers.values())
     names = [str(weight.name).removeprefix(WEIGHT_PREFIX) for weight in weights]
     ir.convenience.rename_values(weights, names)
-    _simplify(model)
+    _simplify(model, {weight for weight in weights if weight.name in state})
     op = new_builder(graph)
     widen_packed_stretches(op, graph)
     lower_placeholders(op, model)
@@ -45,9 +47,8 @@ def finish(traced: Trace, call: Call, axes: Axes) -> onnx.ModelProto:
     return ir.to_proto(model)
 
 
-def _simplify(model: ir.Model) -> None:
+def _simplify(model: ir.Model, weights: set[ir.Value]) -> None:
     """Folds constants, but no weight, which would lose its name. onnxruntime does that on load."""
-    weights = set(model.graph.initializers.values())
 
     def may_fold(node: ir.Node) -> bool | None:
         return False if weights.intersection(node.inputs) else None
@@ -58,7 +59,7 @@ def _simplify(model: ir.Model) -> None:
     _drop_whole_slices(model.graph)
     passes.IdentityEliminationPass()(model)
     passes.RemoveUnusedNodesPass()(model)
-    # What folding made is no weight, and `grad` takes every initializer for one.
+    # `grad` takes every initializer for a weight, so other constants become nodes.
     for value in list(model.graph.initializers.values()):
         if value not in weights and value.const_value is not None:
             node = ir.node("Constant", [], {"value": value.const_value})
