@@ -11,7 +11,7 @@ import onnx_ir as ir
 from onnxseq.ops import attention_body, checks
 from onnxseq.ops.definition import Operator, operator
 from onnxseq.ops.emit import emit
-from onnxseq.ops.graph import Op, dims, rank, size, vector
+from onnxseq.ops.graph import Op, dims, rank, reshape, shaped, size, vector
 from onnxseq.ops.sequences import split
 
 Array = np.ndarray
@@ -83,22 +83,26 @@ class _Attending(Operator):
         self.expect((bias is None) == (positions is None), _BOTH)
         width = dims(q)[1]
         self.expect(not isinstance(width, int) or (width and width % self.heads == 0), _QKV)
-        # These guard the result and not the lengths, so that layers can share what follows.
-        wrong = op.Or(*(checks.differs(op, op.Shape(q), op.Shape(x)) for x in qkv[1:]))
+        # These guard q and not the lengths, so that layers can share what follows from those.
+        q_shape, k_shape, v_shape = map(op.Shape, qkv)
+        wrong = op.Not(op.And(op.Equal(q_shape, k_shape), op.Equal(q_shape, v_shape)))
         if not isinstance(width, int):
             uneven = op.Greater(op.Mod(size(op, q, 1), self.heads), 0)
             wrong = op.Or(wrong, op.Or(uneven, op.Equal(size(op, q, 1), 0)))
-        like = checks.guard_tensor(op, q, wrong, label, _QKV)
+        shape = checks.guard(op, shaped(q_shape, [2]), wrong, label, _QKV)
         if dy is not None:
             self.expect(rank(dy) == 2, _DY)
-            wrong = checks.differs(op, op.Shape(q), op.Shape(dy))
-            like = checks.guard_tensor(op, like, wrong, label, _DY)
+            shape = checks.guard(op, shape, op.Not(op.Equal(shape, op.Shape(dy))), label, _DY)
+        if positions is not None:
+            self.expect(rank(positions) == 1, _POSITIONS)
+            wrong = op.Not(op.Equal(size(op, q), size(op, positions)))
+            shape = checks.guard(op, shape, wrong, label, _POSITIONS)
+        like = reshape(op, q, shape, dims(q))
         if bias is None or positions is None:
             lengths = checks.checked_lengths(op, like, lengths, label)
             return attention_body.Batch(op, like, lengths, self.heads)
 
         self.expect(rank(bias) == 4, _BIAS)
-        self.expect(rank(positions) == 1, _POSITIONS)
         return self._biased(op, like, lengths, bias, positions)
 
     def _biased(
@@ -112,8 +116,6 @@ class _Attending(Operator):
         within = op.Min(op.Max(positions, 0), op.Sub(steps, 1))
         wrong = checks.differs(op, op.Abs(within), positions)
         lengths = checks.guard(op, lengths, wrong, label, _POSITIONS)
-        wrong = checks.differs(op, size(op, like), size(op, positions))
-        like = checks.guard_tensor(op, like, wrong, label, _POSITIONS)
         return attention_body.Batch(op, like, lengths, self.heads)
 
 
