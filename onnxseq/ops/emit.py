@@ -5,6 +5,7 @@ from __future__ import annotations
 import hashlib
 import itertools
 from collections.abc import Sequence
+from functools import lru_cache
 from importlib.metadata import version
 from typing import Any
 
@@ -17,9 +18,10 @@ from onnx_ir.traversal import RecursiveGraphIterator
 from onnxseq.errors import Error
 from onnxseq.ops.checks import failed_check
 from onnxseq.ops.definition import Operator
-from onnxseq.ops.graph import IR_VERSION, OPSET, SHORTCUT, Op, dims, dtype_of
+from onnxseq.ops.graph import IR_VERSION, OPSET, SHORTCUT, Dim, Op, dims, dtype_of
 
 _SINCE = "onnxseq.since"
+Declared = tuple[ir.DataType, tuple[Dim, ...]]
 
 
 def new_builder(graph: ir.Graph | None = None) -> Op:
@@ -36,12 +38,15 @@ def emit(op: Op, operator: Operator, *inputs: ir.Value | None) -> Any:
     while given and given[-1] is None:
         given.pop()
     operator.check_types([None if x is None else dtype_of(x).numpy().name for x in given])
-    body = _build_body(operator, given)
-    outputs = op.call(body, *given, **_attributes(operator))
+    attributes = _attributes(operator)
+    declared = tuple(x and (dtype_of(x), tuple(dims(x))) for x in given)
+    proto, results = _body(operator, declared)
+    body = ir.serde.deserialize_function(proto)
+    body.meta[_SINCE] = operator.since
+    outputs = op.call(body, *given, **attributes)
     outputs = tuple(outputs) if isinstance(outputs, Sequence) else (outputs,)
-    for output, formal in zip(outputs, body.outputs, strict=True):
-        output.type, output.shape = formal.type, formal.shape
-    _forget_shapes(body)
+    for output, (dtype, shape) in zip(outputs, results, strict=True):
+        output.type, output.shape = ir.TensorType(dtype), ir.Shape(shape)
     return outputs if len(outputs) > 1 else outputs[0]
 
 
@@ -104,7 +109,7 @@ def _drop_shortcuts(graph: ir.Graph) -> None:
 def _attributes(operator: Operator) -> dict[str, Any]:
     attributes = operator.attributes()
     for name, value in attributes.items():
-        items = value if isinstance(value, tuple | list) and value else [value]
+        items = value if isinstance(value, tuple) and value else [value]
         if not all(isinstance(item, int | float | str | np.number) for item in items):
             raise Error(
                 f"{operator.label()}: expected attribute {name} to be a number, a string "
@@ -113,11 +118,15 @@ def _attributes(operator: Operator) -> dict[str, Any]:
     return {name: int(v) if isinstance(v, bool) else v for name, v in attributes.items()}
 
 
-def _build_body(operator: Operator, inputs: Sequence[ir.Value | None]) -> ir.Function:
+@lru_cache(maxsize=256)
+def _body(
+    operator: Operator, inputs: tuple[Declared | None, ...]
+) -> tuple[onnx.FunctionProto, list[Declared]]:
+    """The function for inputs of these types and shapes, and those of its outputs."""
     import onnxscript
 
     formals = [
-        None if x is None else ir.Value(name=name, type=x.type, shape=ir.Shape(dims(x)))
+        x and ir.Value(name=name, type=ir.TensorType(x[0]), shape=ir.Shape(x[1]))
         for name, x in zip(operator.inputs, inputs, strict=False)
     ]
 
@@ -154,10 +163,9 @@ def _build_body(operator: Operator, inputs: Sequence[ir.Value | None]) -> ir.Fun
     _number_values(body)
 
     # A body is specialised to its attributes and input types, so equal text means equal meaning.
-    text = ir.serde.serialize_function(body, create_value_info=False).SerializeToString()
-    body.overload = hashlib.sha256(text).hexdigest()[:12]
-    body.meta[_SINCE] = operator.since
-    return body
+    proto = ir.serde.serialize_function(body, create_value_info=False)
+    proto.overload = hashlib.sha256(proto.SerializeToString()).hexdigest()[:12]
+    return proto, [(dtype_of(y), tuple(dims(y))) for y in body.outputs]
 
 
 def _probe_outputs(
@@ -195,12 +203,6 @@ def _number_values(body: ir.Function) -> None:
             if value.graph is not body.graph and not value.is_graph_input():
                 value.shape = None  # It would be stored, with the symbols of this one call.
                 value.type = value.type if value.is_graph_output() else None
-
-
-def _forget_shapes(body: ir.Function) -> None:
-    """Calls with different sizes share a body."""
-    for value in (*body.inputs, *(v for node in body for v in node.outputs)):
-        value.type = value.shape = None
 
 
 def _forget_builder_notes(node: ir.Node) -> None:

@@ -65,7 +65,7 @@ def load(
                 f"{path} is of another model, optimizer or set of frozen weights: "
                 f"for {name} it has {has}, and this trainer has {needs}"
             )
-    return {name: np.require(state[name], requirements="CAW") for name in like}, progress
+    return {name: np.require(state[name], requirements=["C", "A", "W"]) for name in like}, progress
 
 
 def _progress(plan: dict, history: list, batches: int, total: float, count: float) -> Progress:
