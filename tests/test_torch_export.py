@@ -231,6 +231,16 @@ def test_tied_weights_are_stored_once_and_constants_are_not_trained():
     assert name.removesuffix("_grad") in module.state_dict()
 
 
+@slow
+def test_the_batch_is_found_where_time_comes_first():
+    def forward(self, x):
+        return self.gru(x.transpose(0, 1))[0], x + 1
+
+    model = onnxseq.export(Net(forward), (torch.randn(2, 1, 6),))
+    sizes = model.graph.input[0].type.tensor_type.shape.dim
+    assert [size.dim_param or size.dim_value for size in sizes] == ["steps", "batch", 6]
+
+
 Ends = collections.namedtuple("Ends", "first last")
 
 
@@ -335,7 +345,18 @@ def test_refusals_name_the_line_and_leave_no_trace(forward, advice, tmp_path):
     assert state_of_pytorch(module) == before
 
 
-@slow
+def test_a_state_between_calls_is_refused_and_put_back():
+    def forward(self, x):
+        self.calls += 1
+        return x * self.calls
+
+    module = Net(forward)
+    module.register_buffer("calls", torch.zeros(1))
+    with pytest.raises(onnxseq.Error, match="keeps a state"):
+        onnxseq.export(module, (torch.ones(2, 3),))
+    assert module.calls == 0
+
+
 def test_a_random_state_is_refused_and_what_the_module_stored_is_undone():
     def forward(self, x):
         y, self.hidden = self.gru(self.embed(x), torch.randn(1, len(x), 4))

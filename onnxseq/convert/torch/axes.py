@@ -126,29 +126,30 @@ class _Search:
                 counts = (i, LONGEST) in self.sizes and arrays[i].ndim == 1
                 if axis == 0 and (inputs[i].ragged or counts):
                     return group
-        return next(filter(self._rows_are_independent, groups), ())
+        scores = {group: self._independence(group) for group in groups}
+        return max((group for group in groups if scores[group]), key=scores.__getitem__, default=())
 
     def _has_list(self, slots: Group) -> bool:
         return any(axis == 0 and self.sampler.inputs[i].ragged for i, axis in slots)
 
-    def _rows_are_independent(self, group: Group) -> bool:
-        """Whether rotating the inputs along `group` only rotates the results."""
+    def _independence(self, group: Group) -> float:
+        """The share of results that only rotate when the inputs are rotated along `group`."""
         values: list[Any] = self.sampler.sample(self.sizes)
         rotated, size = list(values), self.sizes[group[0]]
         for i, axis in group:
             if axis == LONGEST or self.sampler.inputs[i].ragged:
-                return False
+                return 0
             rotated[i] = rotated[i].roll(1, axis)
         try:
             pairs = list(zip(_arrays(self.run(values)), _arrays(self.run(rotated)), strict=True))
         except Exception:
-            return False
+            return 0
         verdicts = [
             any(np.allclose(np.roll(a, 1, axis), b, 1e-4, 1e-4, equal_nan=True) for axis in axes)
             for a, b in pairs
             if a.shape == b.shape and (axes := [k for k, n in enumerate(a.shape) if n == size])
         ]
-        return any(verdicts)
+        return sum(verdicts) / max(len(verdicts), 1)
 
     def _targets(self, size: int) -> list[int]:
         """A little more; a multiple, for strides; and less, for a table of positions."""

@@ -76,16 +76,16 @@ def first_failure(
             except Error as error:
                 return case, str(error)
             results |= {name: np.ma.masked_equal(results[name], 0) for name in zeroed}
-            if problem := _difference(as_numpy(unflatten(outputs, results)), case.expected):
+            if problem := difference(as_numpy(unflatten(outputs, results)), case.expected):
                 return case, problem
     return None
 
 
-def _difference(got: Any, expected: Any) -> str | None:
+def difference(got: Any, expected: Any) -> str | None:
     if isinstance(got, list) and isinstance(expected, list):
         if len(got) != len(expected):
             return f"a result has {len(got)} entries, not {len(expected)}"
-        return next(filter(None, map(_difference, got, expected)), None)
+        return next(filter(None, map(difference, got, expected)), None)
     if not isinstance(got, np.ndarray):
         return None if type(got) is type(expected) and got == expected else "a result differs"
     try:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import threading
 import warnings
 from collections.abc import Callable, Sequence
@@ -14,7 +15,7 @@ from onnxseq.checking.validate import CheckFailed
 from onnxseq.convert.torch import internals, user_code
 from onnxseq.convert.torch.arguments import Call, Value, as_numpy
 from onnxseq.convert.torch.axes import Run, find_axes, lists_of_fixed_size
-from onnxseq.convert.torch.comparing import Case, first_failure, make_cases
+from onnxseq.convert.torch.comparing import Case, difference, first_failure, make_cases
 from onnxseq.convert.torch.evaluating import (
     StableSorts,
     as_float32_on_cpu,
@@ -42,6 +43,7 @@ def convert(module: torch.nn.Module, args: Any, kwargs: Any) -> tuple[onnx.Model
         except Exception as error:
             place = f", at {line}" if (line := user_code.line_of(error)) else ""
             raise Error(f"{name} fails on the example{place}: {error}") from error
+        _refuse_unrepeatable(module, call, reset)
         axes = find_axes(run, call.inputs)
         if tables := lists_of_fixed_size(run, axes):
             call = Call(module, args, kwargs, tables)
@@ -76,6 +78,20 @@ def _runner(module: torch.nn.Module, call: Call, reset: Callable[[], None]) -> R
     return run
 
 
+def _refuse_unrepeatable(module: torch.nn.Module, call: Call, reset: Callable[[], None]) -> None:
+    example = [x.example for x in call.inputs]
+    first = copy.deepcopy(_runner(module, call, lambda: None)(example))
+    try:
+        problem = difference(first, _runner(module, call, reset)(example))
+    except Exception as error:
+        problem = f"it fails: {error}"
+    if problem:
+        raise Error(
+            f"cannot export {type(module).__name__}: called again with the same example, {problem}. "
+            "If it draws random numbers or keeps a state between calls, take those as inputs"
+        )
+
+
 def _suspect(case: Case, traced: Trace) -> str:
     if traced.loops:
         return (
@@ -87,4 +103,4 @@ def _suspect(case: Case, traced: Trace) -> str:
             f"{' or '.join(list(dict.fromkeys(places))[:3])} takes another path at this size. "
             "Use the same operations for every size, with torch.where or a mask"
         )
-    return "Look for random numbers, and for values that pass through Python or numpy"
+    return "Look for values that pass through Python or numpy"

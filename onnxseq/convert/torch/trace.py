@@ -79,11 +79,6 @@ def trace(
             raise Error(f"cannot export {name}: {_untranslated(error, result)}") from error
     assert exported is not None
     result.model = exported.model
-    if len(result.model.graph.outputs) != len(result.output_names):
-        raise Error(
-            f"cannot export {name}: it changes its own buffers as it runs. "
-            "Take that state as an input, and return the new one"
-        )
     return result
 
 
