@@ -2,7 +2,7 @@
 
 Packed, every tensor is `[1, total steps, ...]`, followed by its other axes in order. So most
 reshapes and transposes only change the layout, and leave the packed tensor as it is. The leading 1
-keeps onnxruntime's fusions, which expect three axes.
+keeps the three axes that onnxruntime's fused operators expect.
 """
 
 from __future__ import annotations

@@ -28,6 +28,8 @@ from onnxseq.runtime.feeds import Feeds
 from onnxseq.runtime.files import walk
 from onnxseq.runtime.signature import FORMAT_VERSION, LENGTHS_SUFFIX, METADATA_KEY
 
+_SYMBOL = "packed_steps_"
+
 Probes = Callable[[], Sequence[Sequence[Feeds]]]
 
 
@@ -160,7 +162,7 @@ class _Packer:
             if not region.steps:
                 continue
             with editing(self.model) as op:
-                rewriter = Rewriter(op, region, f"packed_steps_{number}")
+                rewriter = Rewriter(op, region, f"{_SYMBOL}{number}")
                 rewriter.run()
             drop_unused(
                 self.model, keep=[x for later in paddings[number + 1 :] for x in later.givers]
@@ -180,7 +182,11 @@ class _Packer:
         passes.IdentityEliminationPass()(self.model)
         tidy(self.model)
         for value in (value for node in self.graph for value in node.outputs):
-            value.shape = value.shape if value.type else None
+            if value.shape is not None and not value.is_graph_output():
+                # Told that two tensors have as many steps, onnxruntime fuses their sum into the
+                # layer norm after it, and on a CPU that kernel is slower than the two apart.
+                sizes = (None if str(n).startswith(_SYMBOL) else n for n in value.shape)
+                value.shape = ir.Shape(sizes) if value.type else None
         _keep_padded(self.model)
         self.result.zeroed = {name: (at, str(real.name)) for name, (at, real) in self.reals.items()}
         source, self.result.model = self.result.model, ir.to_proto(self.model)
