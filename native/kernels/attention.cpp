@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <atomic>
+#include <cstring>
 #include <limits>
 #include <string_view>
 #include <vector>
@@ -82,12 +83,21 @@ class Worker {
   void repack(const float* k, const float* v, Size length, Size columns) {
     const Size lanes = micro_.lanes, size = call_.head_size;
     if (columns > length) std::fill_n(keys_.data() + (columns - lanes) * size, lanes * size, 0.f);
-    for (Size step = 0; step < length; ++step, k += stride_, v += stride_) {
-      float* key = keys_.data() + step / lanes * lanes * size + step % lanes;
-      for (Size d = 0; d < size; ++d) key[d * lanes] = k[d];
-      // Lanes beyond the head's size keep whatever they held: their results are never read.
-      for (Size d = 0; d < size; d += lanes) {
-        std::copy_n(v + d, std::min(lanes, size - d), values_.data() + d * length + step * lanes);
+    for (Size first = 0; first < length; first += lanes) {
+      for (Size lane = 0; lane < std::min(lanes, length - first); ++lane, k += stride_) {
+        float* key = keys_.data() + first * size + lane;
+        for (Size d = 0; d < size; ++d) key[d * lanes] = k[d];
+      }
+    }
+    // Lanes beyond the head's size keep whatever they held: their results are never read.
+    for (Size d = 0; d < size; d += lanes) {
+      const Size count = std::min(lanes, size - d);
+      for (Size step = 0; step < length; ++step) {
+        const float* from = v + step * stride_ + d;
+        float* to = values_.data() + d * length + step * lanes;
+        Size i = 0;  // Copies of a fixed size are inlined, where one of `count` would be a call.
+        for (; i + 4 <= count; i += 4) std::memcpy(to + i, from + i, 4 * sizeof(float));
+        for (; i < count; ++i) to[i] = from[i];
       }
     }
   }
