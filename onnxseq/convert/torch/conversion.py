@@ -87,7 +87,7 @@ def _refuse_unrepeatable(module: torch.nn.Module, call: Call, reset: Callable[[]
         problem = f"it fails: {error}"
     if problem:
         raise Error(
-            f"cannot export {type(module).__name__}: called again with the same example, {problem}. "
+            f"cannot export {type(module).__name__}: called again on the example, {problem}. "
             "If it draws random numbers or keeps a state between calls, take those as inputs"
         )
 
