@@ -148,6 +148,9 @@ BLOCKS = {
         @c = Squeeze(@b, one) @y = Transpose<perm=[1,0,2]>(@c)""",
     "attention": """@q = Unsqueeze(@x, one) @k = Transpose<perm=[0,1,3,2]>(@q) @s = MatMul(@q, @k)
         @t = Add(@s, bias) @p = Softmax(@t) @m = MatMul(@p, @q) @y = Squeeze(@m, one)""",
+    "filled attention": """@q = Unsqueeze(@x, one) @k = Transpose<perm=[0,1,3,2]>(@q)
+        @s = MatMul(@q, @k) @c = Cast<to=9>(bias) @f = Neg(large) @t = Where(@c, @f, @s)
+        @p = Softmax(@t) @m = MatMul(@p, @q) @y = Squeeze(@m, one)""",
 }
 
 
@@ -193,10 +196,28 @@ def test_padding_that_reaches_a_result_still_does(blocks, pooled):
 
 
 def test_a_masked_mean_packs_and_an_unmasked_one_says_why_not():
-    assert count(onnxseq.pack(mixed(["attention", "dense", "masked"], True)), "Attention") == 1
+    source = mixed(["filled attention", "dense", "masked"], True)
+    packed, x = onnxseq.pack(source), numbers(np.random.default_rng(1), (5, 6, 4))
+    assert count(packed, "Attention") == 1
+    assert_same(source, packed, {"v0y": x, "mask": np.array(MASKS)}, REAL)
     packed, report = pack_and_report(mixed(["attention", "dense"], True))
     assert count(packed, "Attention") == 0
     assert "reach a result through ReduceMean" in str(report)
+
+
+def test_a_dynamically_quantised_encoder_is_no_further_from_float32(tmp_path):
+    from onnxruntime.quantization import quantize_dynamic
+
+    exact, feeds = tiny_encoder("Bert", "torchscript", "sdpa"), token_feeds(np.tile(WITHIN, (8, 1)))
+    onnx.save(exact, tmp_path / "exact.onnx")
+    quantize_dynamic(tmp_path / "exact.onnx", tmp_path / "int8.onnx", reduce_range=True)
+    packed, report = pack_and_report(tmp_path / "int8.onnx")
+    assert (report.packed["Attention"], report.packed["MatMulInteger"]) == (2, 12)
+    truth, before, after = (
+        onnxseq.Session(model).run(None, feeds)[0][feeds["attention_mask"] == 1]
+        for model in (exact, tmp_path / "int8.onnx", packed)
+    )
+    assert np.abs(after - truth).mean() < 1.05 * np.abs(before - truth).mean()
 
 
 @slow
