@@ -26,6 +26,8 @@ bench: .venv/.test
 	$(BIN)/python benchmarks/recurrent.py
 	$(BIN)/python benchmarks/movement.py
 	$(BIN)/python benchmarks/training.py
+	$(BIN)/python benchmarks/torch_tagger.py
+	$(BIN)/python benchmarks/saved_models.py
 
 docs: .venv/.package
 	$(BIN)/python tests/generated_docs.py

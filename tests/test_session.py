@@ -114,3 +114,8 @@ def test_threads_share_a_session(backend):
 def test_wrong_options(options, message):
     with pytest.raises(onnxseq.Error, match=message):
         onnxseq.Session(onnxseq.export(nn.Tanh(), (BATCH[0],)), **options)
+
+
+def test_a_bare_empty_batch_fits_a_window_on_its_features(backend):
+    model = onnxseq.export(nn.VariableLength(nn.Narrow(1, 1, 2)), (BATCH,))
+    assert onnxseq.Session(model, backend)([]).values.shape == (0, 2)

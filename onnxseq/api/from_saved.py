@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 import onnx
 
+from onnxseq.api.writing import run_checker
 from onnxseq.checking.inputs import Case
 from onnxseq.checking.roles import roles_of
 from onnxseq.checking.validate import CheckFailed, Validator
@@ -66,12 +67,7 @@ def _verify(
 ) -> None:
     """Held weights are fed as inputs to the backends that serve, of which one is open at a time."""
     fed, fed_truth = (held_back.with_weights_as_inputs(m, held) for m in (model, truth))
-    try:
-        onnx.checker.check_model(fed, full_check=True)
-    except (onnx.checker.ValidationError, onnx.shape_inference.InferenceError) as error:
-        raise CheckFailed(
-            f"{path} was not written, because onnx's checker fails: {error}"
-        ) from None
+    run_checker(fed, path)
     cases: list[Case] = []
     reference = None
     serving = [["portable"], *[["native"]] * native.is_built()]

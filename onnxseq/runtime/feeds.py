@@ -21,7 +21,7 @@ def flatten(signature: Signature, args: Sequence[Any], named: Mapping[str, Any] 
     feeds: Feeds = {}
     if len(args) == len(signature.inputs) and not named:
         for tree, value in zip(signature.inputs, args, strict=True):
-            _add(feeds, tree, value)
+            _add(feeds, signature, tree, value)
         return feeds
     remaining: dict[str, Tree] = {}
     for position, tree in list(enumerate(signature.inputs))[len(args) :]:
@@ -34,9 +34,9 @@ def flatten(signature: Signature, args: Sequence[Any], named: Mapping[str, Any] 
             + (f" and the names {', '.join(named)}" if named else "")
         )
     for tree, value in zip(signature.inputs, args, strict=False):
-        _add(feeds, tree, value)
+        _add(feeds, signature, tree, value)
     for name, tree in remaining.items():
-        _add(feeds, tree, named[name])
+        _add(feeds, signature, tree, named[name])
     return feeds
 
 
@@ -116,7 +116,7 @@ def convert(port: Port, array: np.ndarray) -> np.ndarray:
     return converted
 
 
-def _add(feeds: Feeds, tree: Tree, value: Any) -> None:
+def _add(feeds: Feeds, signature: Signature, tree: Tree, value: Any) -> None:
     if isinstance(tree, Fixed):
         if not (np.isscalar(value) or value is None) or value != tree.value:
             got = repr(value) if np.isscalar(value) or value is None else type(value).__name__
@@ -127,24 +127,26 @@ def _add(feeds: Feeds, tree: Tree, value: Any) -> None:
         if not needed <= value.keys() <= entries.keys():
             raise InputError(f"expected a dict with the keys {list(entries)}, got {list(value)}")
         for name, item in value.items():
-            _add(feeds, entries[name], item)
+            _add(feeds, signature, entries[name], item)
     elif not isinstance(tree, Port):
         if not isinstance(value, tuple | list | Ragged) or len(value) != len(tree):
             names = ", ".join(port.name for port in leaves(tree))
             got = f"{len(value)}" if isinstance(value, tuple | list) else type(value).__name__
             raise InputError(f"expected a table of {len(tree)} entries ({names}), got {got}")
         for entry, item in zip(tree, value, strict=True):
-            _add(feeds, entry, item)
+            _add(feeds, signature, entry, item)
     elif tree.ragged:
         batch = value if isinstance(value, Ragged) else _as_batch(tree, value)
-        feeds[tree.name] = _shape_empty(tree, convert(tree, batch.values))
+        feeds[tree.name] = _shape_empty(signature, tree, convert(tree, batch.values))
         feeds[tree.lengths] = batch.lengths
     elif tree.dtype is None:
         feeds[tree.name] = value
     elif isinstance(value, Ragged):
         raise InputError(f"input {tree.name}: expected {tree}, got a ragged batch")
     else:
-        feeds[tree.name] = _shape_empty(tree, convert(tree, as_array(value, f"input {tree.name}")))
+        feeds[tree.name] = _shape_empty(
+            signature, tree, convert(tree, as_array(value, f"input {tree.name}"))
+        )
 
 
 def _as_batch(port: Port, value: Any) -> Ragged:
@@ -164,8 +166,11 @@ def _as_batch(port: Port, value: Any) -> Ragged:
         raise InputError(f"input {port.name}: {error}") from None
 
 
-def _shape_empty(port: Port, array: np.ndarray) -> np.ndarray:
+def _shape_empty(signature: Signature, port: Port, array: np.ndarray) -> np.ndarray:
     """A bare [] takes the shape of its rows from the model."""
     if array.shape != (0,) or not port.shape:
         return array
-    return array.reshape(0, *(d if isinstance(d, int) else 0 for d in port.shape[1:]))
+    ample = signature.ample_sizes
+    return array.reshape(
+        0, *(d if isinstance(d, int) else ample.get(str(d), 0) for d in port.shape[1:])
+    )
