@@ -4,7 +4,7 @@ BIN := .venv/bin
 PIP := $(BIN)/pip install --quiet
 ORT_HEADERS := build/onnxruntime/include/onnxruntime/core/session
 
-.PHONY: demo test test-outside lint bench docs models
+.PHONY: demo test test-outside test-downloads lint bench docs models
 
 demo: .venv/.package
 	$(BIN)/python benchmarks/demo.py $(TEXT)
@@ -16,13 +16,19 @@ test: .venv/.test
 test-outside: .venv/.test .venv/.outside tests/programs/node_modules $(ORT_HEADERS)
 	ORT_INCLUDE=$(abspath $(ORT_HEADERS)) $(BIN)/pytest -q -n auto --maxprocesses 4 -m "outside or slow"
 
+# Packs real models, which come to several gigabytes.
+test-downloads: .venv/.test .venv/.outside
+	$(PIP) --no-deps silero-vad ddddocr
+	$(BIN)/pytest -q -m downloads
+
 lint: .venv/.lint
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-logo
 
-bench: .venv/.test
+bench: .venv/.test .venv/.bench
+	$(BIN)/python benchmarks/packing.py $(TEXT) --chart docs/packing.svg
 	$(BIN)/python benchmarks/recurrent.py
 	$(BIN)/python benchmarks/movement.py
 	$(BIN)/python benchmarks/training.py
@@ -44,7 +50,7 @@ models: .venv/.package
 	$(PIP) --editable . --config-settings cmake.define.ONNXSEQ_WERROR=$(if $(CI),ON,OFF)
 	touch $@
 
-.venv/.test .venv/.outside .venv/.lint: .venv/.%: .venv/.package
+.venv/.test .venv/.outside .venv/.lint .venv/.bench: .venv/.%: .venv/.package
 	$(PIP) --group $*
 	touch $@
 

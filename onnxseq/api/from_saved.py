@@ -89,10 +89,6 @@ def _cases(validator: Validator, args: tuple[Any, ...], held: dict[str, np.ndarr
     generated = validator.generated()
     if held:
         generated = [case for case in generated if case.name in _BRIEF] or generated
-    for case in generated:
-        for role in validator.roles:
-            if role.id_limit is not None:  # These ids count from 1.
-                case.feeds[role.port.name] = np.maximum(case.feeds[role.port.name], 1)
     return [replace(case, feeds=case.feeds | held) for case in (validator.given(args), *generated)]
 
 

@@ -105,7 +105,8 @@ def _fill(
         texts = [" ".join(rng.choice(_WORDS, rng.integers(1, 9))) for _ in range(math.prod(shape))]
         return np.array(texts, object).reshape(shape)
     if role.id_limit is not None:
-        return rng.integers(0, max(role.id_limit, 1), shape)
+        # Id 0 is padding to many models, and out of range to those that count from 1.
+        return rng.integers(int(role.id_limit > 2), max(role.id_limit, 1), shape)
     return rng.integers(0, 2, shape) if kind in "biu" else rng.standard_normal(shape)
 
 

@@ -1,6 +1,7 @@
 """Layers, from which `onnxseq.export` builds a model."""
 
 from onnxseq.nn.activations import GELU, LogSoftmax, ReLU, Sigmoid, Softmax, Tanh
+from onnxseq.nn.attention import SelfAttention
 from onnxseq.nn.containers import Branch, Identity, NarrowTable, Parallel, Select, Sequential
 from onnxseq.nn.convolution import Conv1d
 from onnxseq.nn.dense import Embedding, LayerNorm, Linear
@@ -39,6 +40,7 @@ __all__ = [
     "ReLU",
     "Replicate",
     "Select",
+    "SelfAttention",
     "Sequential",
     "Sigmoid",
     "Softmax",
