@@ -17,7 +17,7 @@ test-outside: .venv/.test .venv/.outside tests/programs/node_modules $(ORT_HEADE
 	ORT_INCLUDE=$(abspath $(ORT_HEADERS)) $(BIN)/pytest -q -n auto --maxprocesses 4 -m "outside or slow"
 
 # Packs real models, which come to several gigabytes.
-test-downloads: .venv/.test .venv/.outside
+test-downloads: .venv/.test
 	$(PIP) --no-deps silero-vad ddddocr
 	$(BIN)/pytest -q -m downloads
 

@@ -53,6 +53,7 @@ def test_committed_models_give_their_recorded_results(path, backend):
         assert_close(session.run(outputs, feeds), [recorded[name] for name in outputs])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["tagger", "classifier", "stream"])
 def test_export_scripts_write_what_is_committed(name, tmp_path):
     run_program(sys.executable, ROOT / "export" / f"{name}.py", tmp_path / "model.onnx")
