@@ -21,7 +21,7 @@ test-downloads: .venv/.test
 	$(PIP) --no-deps silero-vad ddddocr
 	$(BIN)/pytest -q -m downloads
 
-lint: .venv/.lint
+lint: .venv/.lint .venv/.test
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy

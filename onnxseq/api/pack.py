@@ -10,11 +10,10 @@ from typing import Any
 import onnx
 from onnx.external_data_helper import set_external_data, uses_external_data
 
-from onnxseq.api.writing import write_model
+from onnxseq.api.writing import run_checker, write_model
 from onnxseq.checking.pack_report import PackReport
 from onnxseq.checking.packed import Comparison
 from onnxseq.checking.padded_inputs import PaddedInputs
-from onnxseq.checking.validate import CheckFailed
 from onnxseq.errors import Error
 from onnxseq.packing.packer import pack_model
 from onnxseq.packing.ragged import make_ragged
@@ -95,12 +94,7 @@ def _write(model: onnx.ModelProto, path: Path, external: set[str]) -> None:
     if not external:
         write_model(model, path)
         return
-    try:
-        onnx.checker.check_model(serialize(model), full_check=True)
-    except (onnx.checker.ValidationError, onnx.shape_inference.InferenceError) as error:
-        raise CheckFailed(
-            f"{path} was not written, because onnx's checker fails: {error}"
-        ) from None
+    run_checker(serialize(model), path)
     light, location = onnx.ModelProto(), f"{path.name}.data"
     light.CopyFrom(model)
     with atomic_write(path) as file, atomic_write(path.with_name(location)) as data:
