@@ -14,10 +14,9 @@ from onnxseq.api.writing import run_checker, write_model
 from onnxseq.checking.pack_report import PackReport
 from onnxseq.checking.packed import Comparison
 from onnxseq.checking.padded_inputs import PaddedInputs
-from onnxseq.errors import Error
 from onnxseq.packing.packer import pack_model
 from onnxseq.packing.ragged import make_ragged
-from onnxseq.runtime.feeds import Feeds, check_feeds, flatten
+from onnxseq.runtime.feeds import sample_feeds
 from onnxseq.runtime.files import ModelSource, PathLike, atomic_write, read_model, serialize
 from onnxseq.runtime.signature import Signature
 
@@ -54,7 +53,9 @@ def pack_and_report(
     threads: int | None = None,
 ) -> tuple[onnx.ModelProto, PackReport]:
     source = read_model(model)
-    inputs = PaddedInputs(source, None if args is None else _feeds(source, args))
+    inputs = PaddedInputs(
+        source, None if args is None else sample_feeds(Signature.of(source), args)
+    )
     packed = pack_model(source, inputs.probes)
     report = PackReport(dict(packed.packed.most_common()), dict(packed.native), packed.left)
     result = make_ragged(packed) if ragged else packed.model
@@ -71,15 +72,6 @@ def pack_and_report(
     if path is not None:
         _write(result, Path(path), _external_weights(model))
     return result, report
-
-
-def _feeds(model: onnx.ModelProto, args: Sample) -> Feeds:
-    if not isinstance(args, tuple | Mapping):
-        raise Error(f"expected the inputs as a tuple, such as (x,), got {type(args).__name__}")
-    signature = Signature.of(model)
-    feeds = flatten(signature, *(((), args) if isinstance(args, Mapping) else (args, {})))
-    check_feeds(signature, feeds)
-    return feeds
 
 
 def _external_weights(model: ModelSource) -> set[str]:

@@ -16,7 +16,6 @@ from onnxseq.errors import Error
 from onnxseq.runtime.feeds import Feeds
 from onnxseq.runtime.gradient_io import METADATA_KEY, SUFFIX, GradientPorts
 from onnxseq.runtime.nodes import without_functions
-from onnxseq.runtime.reference import ReferenceBackend
 
 # A step can straddle a kink, such as relu's, and a smaller one then steps past the trouble.
 _STEPS = (1e-7, 1e-9, 1e-5)
@@ -36,6 +35,8 @@ def forward_part(model: onnx.ModelProto, ports: GradientPorts) -> onnx.ModelProt
 
 class FiniteDifferences:
     def __init__(self, forward: onnx.ModelProto, ports: GradientPorts) -> None:
+        from onnxseq.runtime.reference import ReferenceBackend  # Slow, and not needed to serve.
+
         self._ports = ports
         precise = _in_float64(forward)
         self._weights = {

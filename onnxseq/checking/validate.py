@@ -20,7 +20,7 @@ from onnxseq.checking.report import Check, Report
 from onnxseq.checking.roles import roles_of
 from onnxseq.errors import Error, InputError
 from onnxseq.runtime import native
-from onnxseq.runtime.feeds import Feeds, check_feeds, flatten
+from onnxseq.runtime.feeds import Feeds, sample_feeds
 from onnxseq.runtime.files import ModelSource, all_nodes, read_model
 from onnxseq.runtime.gradient_io import SUFFIX, GradientPorts
 from onnxseq.runtime.session import Session
@@ -100,15 +100,10 @@ class Validator:
         self._explain()
 
     def given(self, args: tuple[Any, ...] | Mapping[str, Any]) -> Case:
-        if not isinstance(args, tuple | Mapping):
-            raise Error(f"expected the inputs as a tuple, such as (x,), got {type(args).__name__}")
-        by_position, by_name = ((), args) if isinstance(args, Mapping) else (args, {})
         calls = self.reference._gradients
-        if calls is not None and len(by_position) > len(self.signature.inputs):
-            return Case("given inputs", calls.flatten(by_position, {})[0])
-        feeds = flatten(self.signature, by_position, by_name)
-        check_feeds(self.signature, feeds)
-        return Case("given inputs", feeds)
+        if calls is not None and isinstance(args, tuple) and len(args) > len(self.signature.inputs):
+            return Case("given inputs", calls.flatten(args, {})[0])
+        return Case("given inputs", sample_feeds(self.signature, args))
 
     def generated(self) -> list[Case]:
         return generate_cases(self.signature, self.roles)

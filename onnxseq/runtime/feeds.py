@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from onnxseq.errors import InputError
+from onnxseq.errors import Error, InputError
 from onnxseq.ragged import Ragged, as_array, describe, unchecked
 from onnxseq.runtime.signature import Fixed, Named, Port, Signature, Tree, leaves
 
@@ -37,6 +37,15 @@ def flatten(signature: Signature, args: Sequence[Any], named: Mapping[str, Any] 
         _add(feeds, signature, tree, value)
     for name, tree in remaining.items():
         _add(feeds, signature, tree, named[name])
+    return feeds
+
+
+def sample_feeds(signature: Signature, args: tuple[Any, ...] | Mapping[str, Any]) -> Feeds:
+    """The checked feeds for sample inputs, given as a tuple or by name."""
+    if not isinstance(args, tuple | Mapping):
+        raise Error(f"expected the inputs as a tuple, such as (x,), got {type(args).__name__}")
+    feeds = flatten(signature, (), args) if isinstance(args, Mapping) else flatten(signature, args)
+    check_feeds(signature, feeds)
     return feeds
 
 
