@@ -1,0 +1,1 @@
+"""Scoring data sets: Arrow, files and Ray."""
