@@ -6,7 +6,8 @@ import numpy as np
 import onnxruntime
 from support import assert_close, node_model, numbers
 
-from onnxseq.ops.rnn import GRU, LSTM, RNN, gradient
+from onnxseq.ops.rnn import GRU, LSTM, RNN, GRUInt8, LSTMInt8, gradient
+from onnxseq.ops.rnn.int8 import quantise_weights
 
 # Around each vector width, and each tile's.
 HIDDEN_SIZES = [1, 3, 4, 7, 8, 9, 16, 17, 33, 64, 70, 130]
@@ -41,6 +42,16 @@ def recurrent_inputs(operator, hidden, lengths, rng, *, state=True, projection=N
     return inputs
 
 
+def int8_inputs(operator, hidden, lengths, rng, *, full_range=False, **options):
+    """`full_range` weights leave no headroom, as those of another quantiser would not."""
+    x, lengths, W, R, *rest = recurrent_inputs(operator, hidden, lengths, rng, **options)
+    (W, W_scale), (R, R_scale) = quantise_weights(W), quantise_weights(R)
+    if full_range:
+        W, R = (rng.choice(np.int8([-128, -127, 90, 127]), w.shape) for w in (W, R))
+        W_scale, R_scale, x = W_scale / 4, R_scale / 4, np.sign(x)
+    return [x, lengths, W, R, W_scale, R_scale, *rest]
+
+
 def run_any_shape(sessions, library, operator, inputs):
     """The kernels read every size from their inputs, so one session serves all shapes."""
     key = operator, tuple(a is None for a in inputs)
@@ -57,6 +68,27 @@ def run_any_shape(sessions, library, operator, inputs):
 
 
 def check_kernels(library):
+    check_float_kernels(library)
+    check_int8_kernels(library)
+
+
+def check_int8_kernels(library):
+    """Single steps: after one, a difference in the last bit could round a state the other way."""
+    rng, sessions = np.random.default_rng(0), {}
+    operators = [
+        (LSTMInt8("bidirectional", final_state=True), None),
+        (LSTMInt8("reverse"), 19),
+        (GRUInt8("bidirectional", linear_before_reset=True, final_state=True), None),
+    ]
+    for (operator, projection), (index, hidden) in product(operators, enumerate(HIDDEN_SIZES)):
+        for count in (1, 2, 3, 4, 5, 6, 7, 13, 55)[index % 3 :: 3]:
+            for full_range in (False, True):
+                options = {"projection": projection, "full_range": full_range}
+                inputs = int8_inputs(operator, hidden, [0] + [1] * count, rng, **options)
+                run_any_shape(sessions, library, operator, inputs)
+
+
+def check_float_kernels(library):
     """Forward, and then backward from what forward saved."""
     rng = np.random.default_rng(0)
     operators = [

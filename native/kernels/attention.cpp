@@ -4,31 +4,15 @@
 #include <atomic>
 #include <cstring>
 #include <limits>
-#include <string_view>
 #include <vector>
 
+#include "kernels/memory.h"
+
 namespace onnxseq {
-
-namespace isa {
-float softmax_baseline(float*, const float*, float, Size);
-float softmax_avx2(float*, const float*, float, Size);
-float softmax_avx512(float*, const float*, float, Size);
-}  // namespace isa
-
 namespace {
 
 // Queries are taken this many at a time, so scratch memory is linear in a sequence's length.
 constexpr Size kQueries = 24;
-
-Softmax softmax_for([[maybe_unused]] const Microkernels& micro) {
-#ifdef __x86_64__
-  if (std::string_view(micro.name) == "avx512") return isa::softmax_avx512;
-  if (std::string_view(micro.name) == "avx2") return isa::softmax_avx2;
-#endif
-  return isa::softmax_baseline;
-}
-
-Size round_up(Size count, Size lanes) { return (count + lanes - 1) / lanes * lanes; }
 
 // One thread's scratch, and the work on one head of one sequence.
 class Worker {
@@ -36,7 +20,6 @@ class Worker {
   Worker(const Microkernels& micro, const AttentionCall& call, Size longest)
       : micro_(micro),
         call_(call),
-        softmax_(softmax_for(micro)),
         stride_(call.heads * call.head_size),
         width_(round_up(call.head_size, micro.lanes)),
         most_keys_(round_up(longest, micro.lanes)),
@@ -66,7 +49,7 @@ class Worker {
           gather_bias(sequence, first_step, head, first + i);
         }
         float* scores = scores_.data() + i * columns;
-        factors[i] = softmax_(scores, bias_.data(), call_.scale, columns);
+        factors[i] = micro_.softmax(scores, bias_.data(), call_.scale, columns);
         rows[i] = scores;
       }
       micro_.multiply({count, length, width_, rows, values_.data(), zeros_.data(), 0,
@@ -112,7 +95,6 @@ class Worker {
 
   const Microkernels& micro_;
   const AttentionCall& call_;
-  const Softmax softmax_;
   const Size stride_, width_, most_keys_;
   std::vector<float> keys_, values_, scores_, mixed_, bias_, zeros_;
 };

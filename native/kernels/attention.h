@@ -25,8 +25,4 @@ struct AttentionCall {
 
 void attend(const Microkernels& micro, const AttentionCall& call, Threads& threads);
 
-// Turns `scale * scores + bias` into weights that are not yet divided by their sum, and returns
-// one over that sum, or 0 if every score is -inf. `count` is a multiple of Microkernels::lanes.
-using Softmax = float (*)(float* scores, const float* bias, float scale, Size count);
-
 }  // namespace onnxseq

@@ -1,30 +1,38 @@
 #include "kernels/matrix.h"
 
 #include <algorithm>
-#include <new>
 
 namespace onnxseq {
+namespace {
 
-constexpr std::align_val_t kCacheLine{64};
-
-Floats::Floats(Size size) : data_(new (kCacheLine) float[size]()), size_(size) {}
-
-void Floats::Free::operator()(float* data) const { ::operator delete[](data, kCacheLine); }
-
-float* thread_scratch(Size size) {
-  thread_local Floats scratch;
-  if (scratch.size() < size) scratch = Floats(size);
-  return scratch.data();
+// See Int8Product::headroom.
+bool has_headroom(const int8_t* weights, Size depth) {
+  for (Size eight = 0; eight < depth; eight += 8) {
+    int up[2] = {}, down[2] = {};
+    for (Size k = eight; k < std::min(eight + 8, depth); ++k) {
+      (weights[k] > 0 ? up : down)[k / 2 % 2] += std::abs(weights[k]);
+    }
+    if (std::max({up[0], up[1], down[0], down[1]}) > 128) return false;
+  }
+  return true;
 }
 
-PackedMatrix::PackedMatrix(const Microkernels& micro, Size blocks, Size block_size, Size depth)
+}  // namespace
+
+Matrix::Matrix(const Microkernels& micro, Size blocks, Size block_size, Size depth)
     : micro_(&micro),
       block_size_(block_size),
       padded_(round_up(block_size, micro.lanes)),
       columns_(blocks * padded_),
       depth_(depth),
-      values_(columns_ * depth),
       bias_(columns_) {}
+
+void Matrix::add_bias(Size block, const float* values) {
+  for (Size j = 0; j < block_size_; ++j) bias_.data()[block * padded_ + j] += values[j];
+}
+
+PackedMatrix::PackedMatrix(const Microkernels& micro, Size blocks, Size block_size, Size depth)
+    : Matrix(micro, blocks, block_size, depth), values_(columns_ * depth) {}
 
 PackedMatrix::PackedMatrix(const Microkernels& micro, const float* source, Size blocks,
                            Size block_size, Size depth)
@@ -49,18 +57,45 @@ PackedMatrix PackedMatrix::of_rows(const Microkernels& micro, const float* sourc
   return packed;
 }
 
-void PackedMatrix::add_bias(Size block, const float* values) {
-  for (Size j = 0; j < block_size_; ++j) bias_.data()[block * padded_ + j] += values[j];
-}
-
-void PackedMatrix::apply(const float* const* a, Size rows, Rows out, bool backwards) const {
-  micro_->multiply(
-      {rows, depth_, columns_, a, values_.data(), bias_.data(), 0, out.data, out.stride, backwards});
-}
-
-void PackedMatrix::accumulate(const float* const* a, Size rows, Rows out, bool backwards) const {
-  micro_->multiply({rows, depth_, columns_, a, values_.data(), out.data, out.stride, out.data,
+void PackedMatrix::multiply(const float* const* a, Size rows, const float* start, Size start_stride,
+                            Rows out, bool backwards) const {
+  micro_->multiply({rows, depth_, columns_, a, values_.data(), start, start_stride, out.data,
                     out.stride, backwards});
+}
+
+Int8Matrix::Int8Matrix(const Microkernels& micro, const int8_t* source, const float* scales,
+                       Size blocks, Size block_size, Size depth)
+    : Matrix(micro, blocks, block_size, depth),
+      padded_depth_(round_up(depth, std::max<Size>(8, micro.lanes))),
+      values_(columns_ * padded_depth_),
+      offsets_(columns_),
+      scales_(columns_) {
+  const Size lanes = micro.lanes;
+  for (Size row = 0; row < blocks * block_size; ++row) {
+    const Size column = row / block_size * padded_ + row % block_size, lane = column % lanes;
+    const int8_t* weights = source + row * depth;
+    int8_t* panel = values_.data() + (column - lane) * padded_depth_;
+    for (Size k = 0; k < depth; ++k) {
+      panel[(k / 4 * lanes + lane) * 4 + k % 4] = weights[k];
+      offsets_.data()[column] -= 128 * weights[k];
+    }
+    scales_.data()[column] = scales[row];
+    headroom_ = headroom_ && has_headroom(weights, depth);
+  }
+}
+
+void Int8Matrix::multiply(const float* const* a, Size rows, const float* start, Size start_stride,
+                          Rows out, bool backwards) const {
+  thread_local Buffer<uint8_t> byte_scratch;
+  thread_local Buffer<float> scale_scratch;
+  uint8_t* bytes = byte_scratch.reserve(rows * padded_depth_);
+  float* row_scales = scale_scratch.reserve(rows);
+  for (Size i = 0; i < rows; ++i) {
+    row_scales[i] = micro_->quantise(a[i], depth_, bytes + i * padded_depth_);
+  }
+  micro_->multiply_int8({rows, padded_depth_, columns_, bytes, row_scales, values_.data(),
+                         offsets_.data(), scales_.data(), headroom_, start, start_stride, out.data,
+                         out.stride, backwards});
 }
 
 }  // namespace onnxseq

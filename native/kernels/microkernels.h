@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstddef>
+#include <cstdint>
 
 namespace onnxseq {
 
@@ -23,6 +24,29 @@ struct Product {
   bool backwards;  // Walks b from its end. Alternating reuses what the last pass left in cache.
 };
 
+// A row's scale is its largest magnitude over 127, and that is taken to be at least this.
+constexpr float kLeastPeak = 1e-30f;
+
+// c[i] = start[i] + a_scales[i] * b_scales * ((a[i] - 128) * b), with exact integer sums.
+struct Int8Product {
+  Size rows;
+  Size depth;                // a multiple of 8 and of Microkernels::lanes
+  Size columns;              // a multiple of Microkernels::lanes
+  const uint8_t* a;          // [rows][depth]
+  const float* a_scales;     // [rows]
+  const int8_t* b;           // [columns / lanes][depth / 4][lanes][4]
+  const int32_t* b_offsets;  // -128 times each column's sum
+  const float* b_scales;     // [columns]
+  // In every eight weights of a column, those of one sign add up to at most 128 among numbers
+  // 0, 1, 4, 5 and among 2, 3, 6, 7. Four products then fit 16 bits, which is faster without VNNI.
+  bool headroom;
+  const float* start;  // This and the rest are as in Product.
+  Size start_stride;
+  float* c;
+  Size c_stride;
+  bool backwards;
+};
+
 // In the cell functions, `gates` holds one block of `padded` floats per gate, in ONNX's order,
 // and is activated in place. `h` and `previous` have exactly `hidden` floats, all else `padded`.
 struct Width {
@@ -37,6 +61,13 @@ struct Microkernels {
   // These fill one [depth][lanes] panel: from `count` rows of `depth` floats, or `count` columns.
   void (*transpose)(const float* rows, Size count, Size depth, float* panel);
   void (*copy_panel)(const float* columns, Size count, Size stride, Size depth, float* panel);
+  void (*multiply_int8)(const Int8Product&);
+  // Writes `size` bytes, rounded up to whole lanes, and returns the scale.
+  float (*quantise)(const float* row, Size size, uint8_t* bytes);
+  // Turns `scale * scores + bias` into weights that are not yet divided by their sum, and returns
+  // one over that sum, or 0 if every score is -inf. `count` is a multiple of `lanes`.
+  float (*softmax)(float* scores, const float* bias, float scale, Size count);
+
   void (*lstm_cell)(Width, float* gates, float* cell, float* h);
   // Activates z and r, and gives r * previous.
   void (*gru_gates)(Width, float* gates, const float* previous, float* reset_state);

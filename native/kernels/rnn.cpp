@@ -53,7 +53,7 @@ class Forward {
       }
       if (count == 0) return;
       for (Size i = 0; i < count; ++i) inputs[i] = batch_.x + steps[i].row * weights_.input;
-      packed_.input.apply(inputs, count, gates_);
+      packed_.input->apply(inputs, count, gates_);
       for (Size round = 0, done = 0; round < rounds; done += round_sizes[round++]) {
         run_round(steps + done, round_sizes[round], {gates_[done], gates_.stride});
       }
@@ -80,7 +80,7 @@ class Forward {
       with_state += states[i] != zeros_;
     }
     backwards_ = !backwards_;
-    packed_.recurrent.accumulate(states, with_state, gates, backwards_);
+    packed_.recurrent->accumulate(states, with_state, gates, backwards_);
 
     if (options_.cell == Cell::kLstm) {
       finish_lstm(steps, count, gates);
@@ -136,7 +136,7 @@ class Forward {
   void finish_gru(const Step* steps, Size count, Rows gates, const float* const* states) {
     const bool reset_after = options_.reset_after;
     for (Size i = 0; i < count; ++i) micro_.gru_gates(width_, gates[i], states[i], operands_[i]);
-    packed_.candidate.apply(reset_after ? states : operand_rows_, count, products_, backwards_);
+    packed_.candidate->apply(reset_after ? states : operand_rows_, count, products_, backwards_);
     for (Size i = 0; i < count; ++i) {
       micro_.gru_cell(width_, gates[i], products_[i], reset_after, states[i], output(steps[i].row));
     }

@@ -15,6 +15,7 @@ struct RnnOptions {
   Direction direction;
   bool reset_after;  // GRU: ONNX's linear_before_reset
   bool relu;         // RNN
+  bool int8;         // LSTM and GRU
 
   Size gates() const { return cell == Cell::kLstm ? 4 : cell == Cell::kGru ? 3 : 1; }
   Size saved_blocks() const { return gates() + (cell != Cell::kRnn); }
@@ -22,21 +23,29 @@ struct RnnOptions {
   bool is_reverse(Size index) const { return direction == Direction::kReverse || index == 1; }
 };
 
+// W or R: floats, or int8 with a scale for each row.
+struct GateWeights {
+  const void* data;
+  const float* scales;  // null for floats
+  const float* floats() const { return static_cast<const float*>(data); }
+  const int8_t* bytes() const { return static_cast<const int8_t*>(data); }
+};
+
 // Weights as ONNX lays them out. `b` and `p` may be null.
 struct RnnWeights {
   Size input, hidden;
   Size output;     // the size of the state that is fed back: `hidden` unless projected
-  const float* w;  // [directions, gates * hidden, input]
-  const float* r;  // [directions, gates * hidden, output]
+  GateWeights w;   // [directions, gates * hidden, input]
+  GateWeights r;   // [directions, gates * hidden, output]
   const float* b;  // [directions, 2 * gates * hidden]
   const float* p;  // [directions, output, hidden]
 };
 
 struct PackedDirection {
-  PackedMatrix input;       // holds every bias that is simply added
-  PackedMatrix recurrent;   // for a GRU, the z and r gates only
-  PackedMatrix candidate;   // a GRU's third gate
-  PackedMatrix projection;  // a projected LSTM's
+  std::unique_ptr<Matrix> input;      // holds every bias that is simply added
+  std::unique_ptr<Matrix> recurrent;  // for a GRU, the z and r gates only
+  std::unique_ptr<Matrix> candidate;  // a GRU's third gate
+  PackedMatrix projection;            // a projected LSTM's
 };
 
 std::vector<PackedDirection> pack_weights(const Microkernels& micro, const RnnOptions& options,

@@ -6,13 +6,14 @@
 
 namespace onnxseq {
 
-// Positions of the inputs. Only an LSTM has the last two.
-enum RnnInput : size_t { kX, kLengths, kW, kR, kB, kInitialH, kInitialC, kP };
+// Absent where the node has no such input.
+struct WeightTensors {
+  Tensor w, r, w_scale, r_scale, b, p;
+};
 
-const char* name_of(Cell cell);
-RnnOptions read_options(Cell cell, const Node& node);
-RnnWeights read_weights(const RnnOptions& options, const Tensor& w, const Tensor& r,
-                        const Tensor& b, const Tensor& p);
+const char* name_of(Cell cell, bool int8 = false);
+RnnOptions read_options(Cell cell, const Node& node, bool int8 = false);
+RnnWeights read_weights(const RnnOptions& options, const WeightTensors& tensors);
 RnnBatch read_batch(const RnnOptions& options, const RnnWeights& weights, const Tensor& x,
                     const Tensor& lengths, const Tensor& initial_h, const Tensor& initial_c);
 

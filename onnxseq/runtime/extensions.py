@@ -2,7 +2,7 @@
 
 An onnxruntime-extensions kernel has fixed types, no optional inputs, and cannot safely be added
 once its domain is in use. So a node becomes a short chain, `Put` per input, one `Apply`, `Get` per
-output, that passes handles to arrays kept on the Python side. Eleven kernels, registered once in
+output, that passes handles to arrays kept on the Python side. A few kernels, registered once in
 a private domain, then serve every operator, including those that users define later.
 """
 
@@ -31,6 +31,7 @@ DOMAIN = "onnxseq.private.python"
 _TYPES = {
     "float32": "float",
     "float64": "double",
+    "int8": "int8",
     "int32": "int32",
     "int64": "int64",
     "bool": "bool",

@@ -2,6 +2,8 @@
 #include "kernels/isa/cells.h"
 #include "kernels/isa/cells_backward.h"
 #include "kernels/isa/multiply.h"
+#include "kernels/isa/multiply_int8.h"
+#include "kernels/isa/softmax.h"
 
 #define ONNXSEQ_QUOTE(text) #text
 #define ONNXSEQ_NAME(macro) ONNXSEQ_QUOTE(macro)
@@ -9,7 +11,8 @@
 namespace onnxseq::isa {
 
 extern const Microkernels ONNXSEQ_ISA = {
-    ONNXSEQ_NAME(ONNXSEQ_ISA), kLanes, kTileRows, multiply, transpose, copy_panel,
+    ONNXSEQ_NAME(ONNXSEQ_ISA), kLanes, FloatTiles::kRows,
+    cover<FloatTiles>, transpose, copy_panel, multiply_int8, quantise, softmax,
     lstm_cell, gru_gates, gru_cell, rnn_cell,
     lstm_backward, gru_backward_update, gru_backward_reset, rnn_backward,
 };

@@ -9,7 +9,7 @@ import numpy as np
 import onnx_ir as ir
 
 from onnxseq.ops.definition import operator
-from onnxseq.ops.graph import Op
+from onnxseq.ops.graph import Op, transposed
 from onnxseq.ops.rnn import gradient, reference, scan
 from onnxseq.ops.rnn.body import Body
 from onnxseq.ops.rnn.common import Inputs, Recurrent
@@ -18,10 +18,13 @@ Array = np.ndarray
 
 
 class _Recurrence(Recurrent):
-    def lower(self, op: Op, *inputs: ir.Value) -> Any:
-        if self.save:
-            return scan.forward(op, self, Inputs(*inputs))
-        return Body(op, self, Inputs(*inputs)).lower()
+    def lower(self, op: Op, *values: ir.Value) -> Any:
+        inputs = Inputs(*values)
+        if not self.save:
+            return Body(op, self, inputs).lower()
+        self.sizes(inputs)
+        W, R = (scan.FloatMatrix(transposed(op, weights)) for weights in (inputs.W, inputs.R))
+        return scan.forward(op, self, inputs, W, R)
 
     def for_backward(self: Any) -> Recurrent:
         return dataclasses.replace(self, save=True)

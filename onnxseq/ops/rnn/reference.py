@@ -19,6 +19,7 @@ class Weights(NamedTuple):
     R: Array
     Rb: Array
     P: Array | None
+    rounded: Callable[[Array], Array]  # what W or R sees of a step: all of it, unless in int8
 
 
 Result = tuple[Array, Array, list[Array]]  # h, c, and what the gradient needs
@@ -30,7 +31,7 @@ def sigmoid(x: Array) -> Array:
 
 
 def lstm_step(w: Weights, from_input: Array, h: Array, c: Array) -> Result:
-    i, o, f, g = (from_input + w.R @ h + w.Rb).reshape(4, -1)
+    i, o, f, g = (from_input + w.R @ w.rounded(h) + w.Rb).reshape(4, -1)
     i, o, f, g = sigmoid(i), sigmoid(o), sigmoid(f), np.tanh(g)
     new_c = f * c + i * g
     h = o * np.tanh(new_c)
@@ -41,8 +42,8 @@ def gru_step(reset_after: bool) -> Step:
     def step(w: Weights, from_input: Array, h: Array, c: Array) -> Result:
         xz, xr, xn = from_input.reshape(3, -1)
         (Rz, Rr, Rn), (bz, br, bn) = w.R.reshape(3, len(h), -1), w.Rb.reshape(3, -1)
-        z, r = sigmoid(xz + Rz @ h + bz), sigmoid(xr + Rr @ h + br)
-        q = Rn @ (h if reset_after else r * h) + bn
+        z, r = sigmoid(xz + Rz @ w.rounded(h) + bz), sigmoid(xr + Rr @ w.rounded(h) + br)
+        q = Rn @ w.rounded(h if reset_after else r * h) + bn
         n = np.tanh(xn + (r * q if reset_after else q))
         return (1 - z) * n + z * h, c, [z, r, n, q]
 
@@ -51,14 +52,19 @@ def gru_step(reset_after: bool) -> Step:
 
 def rnn_step(relu: bool) -> Step:
     def step(w: Weights, from_input: Array, h: Array, c: Array) -> Result:
-        total = from_input + w.R @ h + w.Rb
+        total = from_input + w.R @ w.rounded(h) + w.Rb
         h = np.maximum(total, 0) if relu else np.tanh(total)
         return h, c, [h]
 
     return step
 
 
-def run(layer: Recurrent, step: Step, inputs: Inputs[Array]) -> tuple[Array, ...]:
+def run(
+    layer: Recurrent,
+    step: Step,
+    inputs: Inputs[Array],
+    rounded: Callable[[Array], Array] = np.asarray,
+) -> tuple[Array, ...]:
     sizes, count = layer.sizes(inputs), len(layer.reversals)
     x, lengths, W, R, B, initial_h, initial_c, P = inputs
     y = np.zeros((len(x), count, sizes.output))
@@ -68,8 +74,8 @@ def run(layer: Recurrent, step: Step, inputs: Inputs[Array]) -> tuple[Array, ...
     final_c = or_zeros(initial_c, count, len(lengths), sizes.hidden)
     for d, reverse in enumerate(layer.reversals):
         Wb, Rb = or_zeros(B, count, 2 * W.shape[1])[d].reshape(2, -1)
-        weights = Weights(R[d].astype(np.float64), Rb, None if P is None else P[d])
-        from_input = x @ W[d].T.astype(np.float64) + Wb
+        weights = Weights(R[d].astype(np.float64), Rb, None if P is None else P[d], rounded)
+        from_input = rounded(x) @ W[d].T.astype(np.float64) + Wb
         for i, steps in enumerate(split(layer, np.arange(len(x)), lengths)):
             h, c = final_h[d, i], final_c[d, i]
             for t in steps[::-1] if reverse else steps:

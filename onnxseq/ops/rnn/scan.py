@@ -1,173 +1,92 @@
-"""Portable bodies for training. The standard operators hide their gates, so these are Scans."""
+"""Portable bodies for training and int8. The standard operators hide their steps, so these scan."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, NamedTuple, Protocol
 
-import onnx_ir as ir
 from onnx_ir import Value
 
-from onnxseq.ops import checks, segments
-from onnxseq.ops.graph import (
-    FLOAT,
-    Op,
-    dims,
-    full,
-    merge_leading,
-    reshape,
-    shaped,
-    size,
-    subgraph,
-    take_or_zero,
-    transposed,
-    vector,
-)
+from onnxseq.ops import checks
+from onnxseq.ops.graph import FLOAT, Op, dims, full, reshape, shaped, size, transposed, vector
 from onnxseq.ops.rnn.body import checked_batch
 from onnxseq.ops.rnn.common import Directed, GradientInputs, Inputs, Recurrent
-from onnxseq.ops.rnn.layout import shared_rows
-
-# From the states and one round's inputs, to the new states and that round's outputs.
-Round = Callable[[Op, list[Value], list[Value]], tuple[list[Value], list[Value]]]
+from onnxseq.ops.rnn.lanes import Lanes
 
 
-class _Lanes:
-    """Sequences end to end in lanes, each visited forwards or backwards in each direction.
+class Matrix(Protocol):
+    """W or R, as `[directions, depth, columns]`."""
 
-    A state is replaced, never blended, where a sequence begins, so a NaN stays where it is.
-    """
-
-    def __init__(self, op: Op, lengths: Value, reversals: Sequence[bool]) -> None:
-        self.op, self.lengths, self.count = op, lengths, len(reversals)
-        layout = shared_rows(op, lengths, gap=0, tiled=False)
-        self.rows, total, batch = layout.rows, size(op, layout.times), size(op, lengths)
-        slots, firsts, lasts = [], [], []
-        for d, reverse in enumerate(reversals):
-            times = op.Sub(op.Sub(layout.steps, 1), layout.times) if reverse else layout.times
-            slots.append(
-                op.Add(op.Mul(op.Add(op.Mul(times, self.count), d), layout.rows), layout.owners)
-            )
-            slot_or_none = vector(op, slots[-1], -1)
-            firsts.append(op.Gather(slot_or_none, segments.edge_steps(op, lengths, last=reverse)))
-            lasts.append(
-                op.Gather(slot_or_none, segments.edge_steps(op, lengths, last=not reverse))
-            )
-        self.slots = reshape(
-            op, vector(op, *slots), vector(op, self.count, total), [self.count, None]
-        )
-        self.lasts = reshape(
-            op, vector(op, *lasts), vector(op, self.count, batch), [self.count, None]
-        )
-        grid = vector(op, layout.steps, self.count, layout.rows)
-
-        def owners(claims: list[Value]) -> Value:
-            """Which of `claims`, end to end, names each slot. Those of -1 go to a spare one."""
-            found = segments.invert(
-                op, vector(op, *claims), op.Add(op.ReduceProd(grid, keepdims=1), 1)
-            )
-            return reshape(op, op.Slice(found, [0], [-1]), grid, [None, self.count, None])
-
-        self.sources, self.beginners = owners(slots), owners(firsts)
-
-    def run(
-        self,
-        one_round: Round,
-        per_step: Sequence[Value],
-        initial: Sequence[Value | None],
-        widths: Sequence[int],
-    ) -> tuple[list[Value], list[Value]]:
-        """Takes and gives `[directions, total steps, ...]`, and returns the final states too."""
-        op, count = self.op, len(initial)
-        given = [state for state in initial if state is not None]
-        scanned = [
-            op.Unsqueeze(op.GreaterOrEqual(self.beginners, 0), [3]),
-            *(take_or_zero(op, merge_leading(op, state), self.beginners) for state in given),
-            *(take_or_zero(op, merge_leading(op, x), self.sources) for x in per_step),
-        ]
-
-        def trace(op: Op, *values: Value) -> list[Value]:
-            begins, rest = values[count], list(values[count + 1 :])
-            states = [
-                op.Where(begins, 0.0 if start is None else rest.pop(0), state)
-                for start, state in zip(initial, values, strict=False)
-            ]
-            states, outputs = one_round(op, states, rest)
-            # Each state is recorded too, for the sequences that end in this round.
-            return [*states, *(op.Identity(value) for value in (*states, *outputs))]
-
-        starts = [full(op, vector(op, self.count, self.rows, width), 0, FLOAT) for width in widths]
-        formals = [ir.val(f"in{i}", x.dtype, [None] * 3) for i, x in enumerate((*starts, *scanned))]
-        body = subgraph(op, trace, formals)
-        results = op.Scan(
-            *starts, *scanned, body=body, num_scan_inputs=len(scanned), _outputs=len(body.outputs)
-        )
-        flat = [op.Flatten(result, axis=3) for result in results[count:]]
-        has_steps = op.Unsqueeze(op.Greater(self.lengths, 0), [1])
-        finals = [
-            shaped(
-                op.Where(has_steps, op.Gather(states, self.lasts), 0.0 if start is None else start),
-                [self.count, *dims(self.lengths), width],
-            )
-            for states, start, width in zip(flat, initial, widths, strict=False)
-        ]
-        for value in flat:
-            value.dtype = FLOAT
-        return [op.Gather(value, self.slots) for value in flat], finals
+    def times(self, op: Op, steps: Value) -> Value: ...
+    def split(self, op: Op, columns: list[int]) -> Sequence[Matrix]: ...
 
 
-def forward(op: Op, layer: Recurrent, inputs: Inputs[Value]) -> tuple[Value, ...]:
+class FloatMatrix(NamedTuple):
+    weights: Value
+
+    def times(self, op: Op, steps: Value) -> Value:
+        return op.MatMul(steps, self.weights)
+
+    def split(self, op: Op, columns: list[int]) -> list[FloatMatrix]:
+        return [FloatMatrix(part) for part in op.Split(self.weights, columns, axis=2, _outputs=2)]
+
+
+def forward(
+    op: Op, layer: Recurrent, inputs: Inputs[Value], W: Matrix, R: Matrix
+) -> tuple[Value, ...]:
     (_, hidden, output), count = layer.sizes(inputs), len(layer.reversals)
-    lanes = _Lanes(op, checked_batch(op, layer, inputs), layer.reversals)
+    lanes = Lanes(op, checked_batch(op, layer, inputs), layer.reversals)
     rows, total = layer.gates * hidden, dims(inputs.x)[0]
-    from_input = op.MatMul(inputs.x, transposed(op, inputs.W))
+    from_input = W.times(op, inputs.x)
     bias = full(op, vector(op, count, 2 * rows), 0, FLOAT) if inputs.B is None else inputs.B
     Wb, Rb = op.Split(op.Unsqueeze(bias, [1]), [rows, rows], axis=2, _outputs=2)
-    R, P = transposed(op, inputs.R), inputs.P and transposed(op, inputs.P)
+    P = inputs.P and transposed(op, inputs.P)
 
     def lstm(op: Op, states: list[Value], given: list[Value]) -> tuple[list[Value], list[Value]]:
         h, c = states
         gates, g = op.Split(
-            op.Add(given[0], op.MatMul(h, R)), [3 * hidden, hidden], axis=2, _outputs=2
+            op.Add(given[0], R.times(op, h)), [3 * hidden, hidden], axis=2, _outputs=2
         )
         gates, g = op.Sigmoid(gates), op.Tanh(g)
         i, o, f = op.Split(gates, axis=2, num_outputs=3, _outputs=3)
         new_c = op.Add(op.Mul(f, c), op.Mul(i, g))
         new_h = op.Mul(o, op.Tanh(new_c))
-        return [new_h if P is None else op.MatMul(new_h, P), new_c], [
-            op.Concat(gates, g, c, axis=2),
-            h,
-        ]
+        kept = [op.Concat(gates, g, c, axis=2), h] if layer.save else []
+        return [new_h if P is None else op.MatMul(new_h, P), new_c], kept
 
     def gru(op: Op, states: list[Value], given: list[Value]) -> tuple[list[Value], list[Value]]:
         (h,), (xzr, xn) = states, op.Split(given[0], parts, axis=2, _outputs=2)
-        zr = op.Sigmoid(op.Add(op.Add(xzr, op.MatMul(h, Rzr)), bzr))
+        zr = op.Sigmoid(op.Add(op.Add(xzr, Rzr.times(op, h)), bzr))
         z, r = op.Split(zr, axis=2, num_outputs=2, _outputs=2)
-        q = op.Add(op.MatMul(h if layer.reset_after else op.Mul(r, h), Rn), bn)
+        q = op.Add(Rn.times(op, h if layer.reset_after else op.Mul(r, h)), bn)
         n = op.Tanh(op.Add(xn, op.Mul(r, q) if layer.reset_after else q))
-        return [op.Add(n, op.Mul(z, op.Sub(h, n)))], [op.Concat(zr, n, q, axis=2), h]
+        kept = [op.Concat(zr, n, q, axis=2), h] if layer.save else []
+        return [op.Add(n, op.Mul(z, op.Sub(h, n)))], kept
 
     def plain(op: Op, states: list[Value], given: list[Value]) -> tuple[list[Value], list[Value]]:
-        h = (op.Relu if layer.relu else op.Tanh)(op.Add(given[0], op.MatMul(states[0], R)))
+        h = (op.Relu if layer.relu else op.Tanh)(op.Add(given[0], R.times(op, states[0])))
         return [h], [h, states[0]]
 
     if layer.cell == "GRU":
         parts = [2 * hidden, hidden]
-        (Rzr, Rn), (bzr, bn) = (op.Split(x, parts, axis=2, _outputs=2) for x in (R, Rb))
+        (Rzr, Rn), (bzr, bn) = R.split(op, parts), op.Split(Rb, parts, axis=2, _outputs=2)
     from_input = op.Add(from_input, Wb if layer.cell == "GRU" else op.Add(Wb, Rb))
     initial = [inputs.initial_h, inputs.initial_c][: 1 + (layer.cell == "LSTM")]
-    (y, *_, saved, previous), finals = lanes.run(
+    (y, *recorded), finals = lanes.run(
         {"LSTM": lstm, "GRU": gru, "RNN": plain}[layer.cell],
         [shaped(from_input, [count, total, rows])],
         initial,
         [output, hidden][: len(initial)],
     )
     flat = vector(op, size(op, inputs.x), count * output)
-    return (
-        reshape(op, op.Transpose(y, perm=[1, 0, 2]), flat, [total, count * output]),
-        *(finals if layer.final_state else []),
-        shaped(saved, [count, total, layer.saved_blocks * hidden]),
-        shaped(previous, [count, total, output]),
-    )
+    results = [reshape(op, op.Transpose(y, perm=[1, 0, 2]), flat, [total, count * output])]
+    if layer.final_state:
+        results += finals
+    if layer.save:
+        saved, previous = recorded[-2:]
+        results.append(shaped(saved, [count, total, layer.saved_blocks * hidden]))
+        results.append(shaped(previous, [count, total, output]))
+    return tuple(results)
 
 
 def backward(op: Op, layer: Directed, inputs: GradientInputs[Value]) -> tuple[Value, ...]:
@@ -175,7 +94,7 @@ def backward(op: Op, layer: Directed, inputs: GradientInputs[Value]) -> tuple[Va
     (count, rows, output), R, P, total = shape, inputs.R, inputs.P, dims(inputs.dy)[0]
     hidden = rows // layer.gates
     lengths = checks.checked_lengths(op, inputs.dy, inputs.lengths, layer.label())
-    lanes = _Lanes(op, lengths, [not reverse for reverse in layer.reversals])
+    lanes = Lanes(op, lengths, [not reverse for reverse in layer.reversals])
     dy = op.Reshape(inputs.dy, vector(op, size(op, inputs.dy), count, output), allowzero=1)
     dy = shaped(op.Transpose(dy, perm=[1, 0, 2]), [count, total, output])
 

@@ -1,8 +1,7 @@
-// Compiled once per instruction set. The type of `softmax` is in kernels/attention.h.
-#include "kernels/isa/simd.h"
+// The weights of one query's keys.
+#pragma once
 
-#define ONNXSEQ_JOIN(a, b) a##b
-#define ONNXSEQ_SOFTMAX(set) ONNXSEQ_JOIN(softmax_, set)
+#include "kernels/isa/simd.h"
 
 namespace onnxseq {
 namespace {
@@ -21,11 +20,7 @@ inline Vec exp_of_negative(Vec x) {
   return x < splat(-87.f) ? Vec{} : series * power;
 }
 
-}  // namespace
-
-namespace isa {
-
-float ONNXSEQ_SOFTMAX(ONNXSEQ_ISA)(float* scores, const float* bias, float scale, Size count) {
+inline float softmax(float* scores, const float* bias, float scale, Size count) {
   const float shut = -__builtin_inff();
   Vec tops = splat(shut);
   for (Size i = 0; i < count; i += kLanes) {
@@ -48,5 +43,5 @@ float ONNXSEQ_SOFTMAX(ONNXSEQ_ISA)(float* scores, const float* bias, float scale
   return sum == 0 ? 0 : 1 / sum;
 }
 
-}  // namespace isa
+}  // namespace
 }  // namespace onnxseq

@@ -1,0 +1,46 @@
+// Aligned memory.
+#pragma once
+
+#include <memory>
+
+#include "kernels/microkernels.h"
+
+namespace onnxseq {
+
+constexpr Size round_up(Size size, Size multiple) {
+  return (size + multiple - 1) / multiple * multiple;
+}
+
+// Zero-initialised numbers that start on a cache line.
+template <typename T>
+class Buffer {
+ public:
+  Buffer() = default;
+  explicit Buffer(Size size) : data_(new (kCacheLine) T[size]()), size_(size) {}
+  T* data() { return data_.get(); }
+  const T* data() const { return data_.get(); }
+  Size size() const { return size_; }
+
+  // At least `size` numbers, of stale content.
+  T* reserve(Size size) {
+    if (size_ < size) *this = Buffer(size);
+    return data();
+  }
+
+ private:
+  static constexpr std::align_val_t kCacheLine{64};
+  struct Free {
+    void operator()(T* data) const { ::operator delete[](data, kCacheLine); }
+  };
+  std::unique_ptr<T[], Free> data_;
+  Size size_ = 0;
+};
+
+// At least `size` floats of stale content that belong to the calling thread, until its next call.
+// They are kept between runs, since fresh pages cost more than a small batch does.
+inline float* thread_scratch(Size size) {
+  thread_local Buffer<float> scratch;
+  return scratch.reserve(size);
+}
+
+}  // namespace onnxseq
