@@ -18,6 +18,7 @@ from onnxseq.errors import Error
 from onnxseq.ops.definition import find
 from onnxseq.ops.emit import emit
 from onnxseq.ops.graph import IR_VERSION, OPSET
+from onnxseq.ops.rnn.standard import CELLS
 from onnxseq.runtime.files import opsets_of
 from onnxseq.runtime.nodes import check_nodes, operator_of
 
@@ -73,7 +74,7 @@ def for_backward(model: ir.Model, sources: Iterable[ir.Value], names: Iterable[s
         return Path(model.graph, sources, (y for y in model.graph.outputs if y.name in names))
 
     for node in path().nodes:
-        if not node.domain and node.op_type in ("LSTM", "GRU", "RNN") and not obstacle(node):
+        if not node.domain and node.op_type in CELLS and not obstacle(node):
             with extending(model, "ragged", before=node) as op:
                 results = as_ragged(op, node)
             replace(node, results)

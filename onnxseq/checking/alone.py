@@ -18,7 +18,7 @@ Results = dict[str, Any]
 MAX_SEQUENCES = 32  # of a larger batch, spread evenly over it
 
 
-def batch_size(roles: Sequence[Role], feeds: Feeds) -> int | None:
+def _batch_size(roles: Sequence[Role], feeds: Feeds) -> int | None:
     """None if the inputs have no batch axis, or do not agree on it."""
     sizes = {
         len(feeds[role.port.lengths]) if role.port.ragged else feeds[role.port.name].shape[axis]
@@ -37,7 +37,7 @@ def compare_alone(
     tolerance: float,
 ) -> Difference | None:
     """None if there was nothing to compare."""
-    count = batch_size(roles, feeds)
+    count = _batch_size(roles, feeds)
     if count is None or count < 2 or signature.mixes_batch:
         return None
     differences = []
@@ -55,6 +55,13 @@ def compare_alone(
                     compare(f"{port.name} of sequence {index}", share, single, tolerance)
                 )
     return worst(differences) if differences else None
+
+
+def has_empty_row(roles: Sequence[Role], feeds: Feeds) -> bool:
+    if any(not feeds[role.port.lengths].all() for role in roles if role.port.ragged):
+        return True
+    rows = (_select(roles, feeds, index) for index in range(_batch_size(roles, feeds) or 0))
+    return any(_without_padding(roles, row) is None for row in rows)
 
 
 def _first_that_runs(run: Callable[[Feeds], Results], trimmed: Feeds, padded: Feeds) -> Results:
@@ -80,24 +87,36 @@ def _select(roles: Sequence[Role], feeds: Feeds, index: int) -> Feeds:
 def _without_padding(roles: Sequence[Role], own: Feeds) -> Feeds | None:
     """One padded sequence without its trailing padding, or None if it is all padding."""
     trimmed = dict(own)
-    markers = [role for role in roles if role.kind != "data" and role.batch_axis is not None]
-    ends = set()
-    for role in markers:
-        marker = own[role.port.name].ravel()
-        if role.kind == "lengths":
-            ends.add(int(marker[0]))
-        else:
-            real = marker == 0 if "pad" in role.port.name.lower() else marker != 0
-            ends.add(int(np.flatnonzero(real).max(initial=-1)) + 1)
+    markers = [role for role in roles if role.kind in ("lengths", "mask")]
+    markers = markers or [role for role in roles if role.padding is not None]
+    ends = {_end(role, own[role.port.name]) for role in markers if role.batch_axis is not None}
     if 0 in ends:
         return None
     if len(ends) == 1:
         kept = np.arange(ends.pop())
-        for role in roles:
-            array = own[role.port.name]
-            if len(axes := role.time_axes()) == 1 and array.shape[axes[0]] >= len(kept):
-                trimmed[role.port.name] = array.take(kept, axes[0])
+        for role in _marked(roles, markers):
+            array, (axis,) = own[role.port.name], role.time_axes()
+            if array.shape[axis] >= len(kept):
+                trimmed[role.port.name] = array.take(kept, axis)
     return trimmed
+
+
+def _end(marker: Role, array: np.ndarray) -> int:
+    if marker.kind == "lengths":
+        return int(array.flat[0])
+    real = array == 0 if marker.kind == "mask" and marker.padding else array != marker.padding
+    return int(np.flatnonzero(real).max(initial=-1)) + 1
+
+
+def _marked(roles: Sequence[Role], markers: Sequence[Role]) -> list[Role]:
+    """The inputs whose steps the markers speak of. A decoder's are not its encoder's."""
+
+    def steps(role: Role) -> list[object]:
+        return [(role.port.shape or ())[axis] for axis in role.time_axes()]
+
+    timed = [role for role in roles if len(steps(role)) == 1]
+    alike = [role for role in timed if steps(role) in map(steps, markers)]
+    return alike if any(role.kind == "data" for role in alike) else timed
 
 
 def _shares(

@@ -33,6 +33,15 @@ def forward_part(model: onnx.ModelProto, ports: GradientPorts) -> onnx.ModelProt
     return ir.to_proto(forward)
 
 
+def random_gradient(rng: np.random.Generator, y: np.ndarray) -> np.ndarray:
+    """Of norm 1, so that gradients, and their rounding, do not grow with the batch.
+
+    It is less where `y` is as huge as a mask's fill, whose rounding would drown all differences.
+    """
+    weights = np.nan_to_num(1e4 / np.maximum(np.abs(y), 1e4))
+    return np.asarray(weights * rng.standard_normal(y.shape) / max(y.size, 1) ** 0.5, y.dtype)
+
+
 class FiniteDifferences:
     def __init__(self, forward: onnx.ModelProto, ports: GradientPorts) -> None:
         from onnxseq.runtime.reference import ReferenceBackend  # Slow, and not needed to serve.

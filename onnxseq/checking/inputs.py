@@ -14,6 +14,7 @@ from onnxseq.runtime.feeds import Feeds
 from onnxseq.runtime.signature import Signature
 
 LONG = 200
+_INNER = 6  # The size of an axis within each step, such as a sentence's words in a document.
 MAX_ELEMENTS = 2**27
 _WORDS = ("the", "quick", "brown", "fox", "jumps", "over", "a", "lazy", "dog")
 
@@ -53,7 +54,8 @@ def generate(signature: Signature, roles: Sequence[Role], lengths: list[int], se
     if lengths and (missing := max(windows, default=0) - len(lengths)) > 0:
         _check_size("the batch", [missing, max(lengths)])
         lengths = lengths + lengths[-1:] * missing
-    longest = max(lengths, default=0)
+    longest, fitted = max(lengths, default=0), _fitted(lengths, roles)
+    inner_axis, inner = _inner_axis(roles)
     for role in roles:
         port = role.port
         if port.dtype is None or port.shape is None:
@@ -67,12 +69,28 @@ def generate(signature: Signature, roles: Sequence[Role], lengths: list[int], se
             elif signature.built_here or port.ragged:
                 shape.append(ample.get(str(dim), 0) + (2, 1, 3, 5, 4)[seed % 5])
             else:
-                shape.append(longest)
+                shape.append(inner if axis == inner_axis else longest)
         _check_size(f"input {port.name}", shape)
         if port.ragged:
             feeds[port.lengths] = np.array(lengths, np.int64)
-        feeds[port.name] = _fill(role, shape, _fitted(lengths, roles), rng).astype(port.dtype)
+        if role.kind == "lengths":
+            array = np.resize(fitted, shape)
+        elif role.kind == "counts":
+            array = rng.integers(1, inner + 1, shape)
+        else:
+            array = _fill(role, shape, rng)
+        feeds[port.name] = array = np.asarray(array).astype(port.dtype)
+        if role.padding is not None:
+            rows = role.rows(array)
+            rows[np.arange(rows.shape[1]) >= np.resize(fitted, (len(rows), 1))] = role.padding
     return feeds
+
+
+def _inner_axis(roles: Sequence[Role]) -> tuple[int | None, int]:
+    """The axis that an input of counts measures, which is the one after its own, and its size."""
+    axis = next((len(role.port.shape or ()) for role in roles if role.kind == "counts"), None)
+    sizes = [size for role in roles if axis for size in (role.port.shape or ())[axis : axis + 1]]
+    return axis, min((size for size in sizes if isinstance(size, int)), default=_INNER)
 
 
 def _batch_symbols(signature: Signature, roles: Sequence[Role]) -> list[int | str | None]:
@@ -89,24 +107,19 @@ def _fitted(lengths: list[int], roles: Sequence[Role]) -> np.ndarray:
     return np.minimum(np.array(lengths, np.int64), steps if isinstance(steps, int) else LONG)
 
 
-def _fill(
-    role: Role, shape: list[int], lengths: np.ndarray, rng: np.random.Generator
-) -> np.ndarray:
+def _fill(role: Role, shape: list[int], rng: np.random.Generator) -> np.ndarray:
+    """What real steps hold."""
     assert role.port.dtype is not None
     kind = role.port.dtype.kind
-    if role.kind == "lengths":
-        return np.resize(lengths, shape)
     if role.kind == "mask":
-        rows, steps = shape[::-1] if role.batch_axis == 1 else shape
-        mask = np.arange(steps) < np.resize(lengths, rows)[:, np.newaxis]
-        mask = ~mask if "pad" in role.port.name.lower() else mask
-        return mask.T if role.batch_axis == 1 else mask
+        return np.full(shape, not role.padding)
     if kind == "O":
         texts = [" ".join(rng.choice(_WORDS, rng.integers(1, 9))) for _ in range(math.prod(shape))]
         return np.array(texts, object).reshape(shape)
     if role.id_limit is not None:
         # Id 0 is padding to many models, and out of range to those that count from 1.
-        return rng.integers(int(role.id_limit > 2), max(role.id_limit, 1), shape)
+        ids = rng.integers(int(role.id_limit > 2), max(role.id_limit, 1), shape)
+        return np.where(ids == role.padding, ids - 1 if role.padding else role.id_limit - 1, ids)
     return rng.integers(0, 2, shape) if kind in "biu" else rng.standard_normal(shape)
 
 

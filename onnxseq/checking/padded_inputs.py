@@ -34,7 +34,7 @@ class PaddedInputs:
 
     def cases(self) -> list[Case]:
         cases = generate_cases(self.signature, self.roles)
-        if any(role.kind == "mask" for role in self.roles):
+        if any(role.padding is not None for role in self.roles):
             for name in ("left padding", "holes", "an empty row"):
                 cases.append(Case(name, self._remasked(cases[0].feeds, name), may_be_refused=True))
         return cases if self.sample is None else [Case("given inputs", self.sample), *cases]
@@ -47,12 +47,7 @@ class PaddedInputs:
         return [*runs, self._remasked(last, "holes")]
 
     def _batch(self, lengths: Sequence[int], seed: int) -> Feeds:
-        feeds = generate(self.signature, self.roles, list(lengths), seed)
-        for role in self.roles:  # Some models find the padding by its token, which is 0 or 1.
-            ids = feeds[role.port.name]
-            if (role.id_limit or 0) > 2 and ids.ndim == 2 and len(ids) == len(lengths) > 1:
-                ids[0, lengths[0] :], ids[-1, lengths[-1] :] = 0, 1
-        return feeds
+        return generate(self.signature, self.roles, list(lengths), seed)
 
     def _unlike(self, feeds: Feeds) -> Feeds:
         """Axes with different names get different sizes, or they would be taken for one."""
@@ -68,16 +63,13 @@ class PaddedInputs:
 
     def _remasked(self, feeds: Feeds, how: str) -> Feeds:
         changed = dict(feeds)
-        for role in (role for role in self.roles if role.kind == "mask"):
-            changed[role.port.name] = mask = feeds[role.port.name].copy()
-            rows, padding = (
-                mask.T if role.batch_axis == 1 else mask,
-                "pad" in role.port.name.lower(),
-            )
+        for role in (role for role in self.roles if role.padding is not None):
+            changed[role.port.name] = feeds[role.port.name].copy()
+            rows = role.rows(changed[role.port.name])
             if how == "left padding":
                 rows[:] = rows[:, ::-1].copy()
             elif how == "holes":
-                rows[:, 1::3] = padding
+                rows[:, 1::3] = role.padding
             else:
-                rows[-1] = padding
+                rows[-1] = role.padding
         return changed

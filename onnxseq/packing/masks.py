@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 import onnx_ir as ir
 
 from onnxseq.ops.graph import BOOL, FLOAT, INT64, Op, count_to, shaped, vector
-from onnxseq.packing.facts import Facts
+from onnxseq.packing.facts import Facts, Size, fixed
 from onnxseq.packing.layout import Sizes
 
 # A key with a bias below SHUT has no weight beside one with a bias above OPEN. The weakest mask in
@@ -24,13 +25,20 @@ class Marker:
 
     name: str
     kind: str  # "lengths", "mask", or "ids" that have a padding token
-    padding: int = 0
+    padding: float = 0
     time_major: bool = False
+    spare: tuple[int, ...] = ()  # its axes of size 1
+
+    def rows(self, array: np.ndarray) -> np.ndarray:
+        array = array.squeeze(self.spare)
+        return array.T if self.time_major else array
 
     def real(self, array: np.ndarray, steps: int) -> np.ndarray:
         if self.kind == "lengths":
-            return np.arange(steps) < array[:, np.newaxis]
-        return (array.T if self.time_major else array) != self.padding
+            return np.arange(steps) < self.rows(array)[:, np.newaxis]
+        if self.kind == "mask" and self.padding:
+            return self.rows(array) == 0
+        return self.rows(array) != self.padding
 
 
 def find_marker(
@@ -38,19 +46,25 @@ def find_marker(
 ) -> Marker | None:
     """Keys that nothing looks at are padding only if the caller marked exactly those."""
 
-    def candidates(name: str, shape: object, arrays: Sequence[np.ndarray]) -> Iterator[Marker]:
-        if shape == [sizes["B"]]:
-            yield Marker(name, "lengths")
-        kind = "mask" if all(np.isin(array, (0, 1)).all() for array in arrays) else "ids"
-        for time_major, order in enumerate(("BT", "TB")):
-            if shape == [sizes[symbol] for symbol in order]:
-                yield from (Marker(name, kind, padding, bool(time_major)) for padding in (0, 1))
+    def candidates(name: str, shape: list[Size], array: np.ndarray, flags: Any) -> Iterator[Marker]:
+        varying = [size for size in shape if fixed(size) != 1 or size in sizes.values()]
+        spare = tuple(axis for axis, size in enumerate(shape) if size not in varying)
+        if varying == [sizes["B"]]:
+            yield Marker(name, "lengths", spare=spare)
+        for order in ("BT", "TB"):
+            if varying == [sizes[symbol] for symbol in order]:
+                marker = Marker(name, "ids", 0, order == "TB", spare)
+                rows = marker.rows(array)
+                kind = "mask" if np.isin(rows[flags], (0, 1)).all() else "ids"
+                yield replace(marker, kind=kind, padding=rows[~flags][0].item())
 
-    if all(flags.all() for flags in real):
+    run = next((i for i, flags in enumerate(real) if not flags.all()), None)
+    if run is None:
         return None
     for source in sorted(sources, key=lambda value: str(value.name)):
-        arrays = facts.arrays(source) or []
-        for marker in candidates(str(source.name), facts.shape(source), arrays):
+        if (arrays := facts.arrays(source)) is None:
+            continue
+        for marker in candidates(str(source.name), facts.dims(source), arrays[run], real[run]):
             # The last run has holes, which a model that only counts its mask does not see.
             pairs = list(zip(arrays, real, strict=True))[: max(len(real) - 1, 1)]
             if all(np.array_equal(marker.real(a, flags.shape[1]), flags) for a, flags in pairs):

@@ -15,6 +15,7 @@ from onnx_ir.passes import common as passes
 from onnx_ir.traversal import RecursiveGraphIterator
 
 from onnxseq.ops.emit import tidy
+from onnxseq.ops.rnn.standard import CELLS
 from onnxseq.packing import attention, masks, recurrent
 from onnxseq.packing.editing import Left, behind, editing, kind, operands
 from onnxseq.packing.facts import Facts
@@ -45,6 +46,8 @@ class Packed:
     markers: list[masks.Marker | None] = field(default_factory=list)
     #: For each input with steps: the axes of the batch and the steps.
     inputs: dict[str, tuple[int, int]] = field(default_factory=dict)
+    #: The layout of each output that has an axis for the batch and one for the steps.
+    outputs: dict[str, Layout] = field(default_factory=dict)
 
     @property
     def changed(self) -> bool:
@@ -91,7 +94,7 @@ class _Packer:
             for node in (node for node in candidates if kind(node) in attention.KINDS):
                 with self._or_leave(node):
                     found += filter(None, [finder.find(node)])
-            cells = [node for node in candidates if kind(node) in recurrent.CELLS]
+            cells = [node for node in candidates if kind(node) in CELLS]
             unsorted = [drop_sort(op, sort, facts) for sort in _sorts(cells)]
         if any(unsorted):
             drop_unused(self.model, keep=[entry.bias for entry in found])
@@ -116,7 +119,7 @@ class _Packer:
         for node in RecursiveGraphIterator(self.graph):
             with self._or_leave(node):
                 if kind(node) in recurrent.KINDS:
-                    recurrent.options_of(node)
+                    recurrent.expect_usual(node)
                 elif kind(node) not in attention.KINDS:
                     continue
                 if node.graph is self.graph:
@@ -161,6 +164,9 @@ class _Packer:
                     self.result.left.append((describe([*seed.covers, seed.node][0]), reason))
             if not region.steps:
                 continue
+            for y in self.graph.outputs:
+                if {BATCH, STEPS} <= set(layout := region.layouts.get(y, ())):
+                    self.result.outputs[str(y.name)] = layout
             with editing(self.model) as op:
                 rewriter = Rewriter(op, region, f"{_SYMBOL}{number}")
                 rewriter.run()
@@ -169,7 +175,7 @@ class _Packer:
             )
             self.reals |= {name: (at, rewriter.frame.real) for name, at in rewriter.zeroed.items()}
             for x in self.graph.inputs:
-                if layout := region.layouts.get(x):
+                if layout := region.layouts.get(x, ()):
                     self.result.inputs[str(x.name)] = (layout.index(BATCH), layout.index(STEPS))
             self.result.markers.append(padding.marker)
             self.result.packed.update(

@@ -11,6 +11,7 @@ from onnx_ir.passes import common as passes
 
 from onnxseq.errors import Error
 from onnxseq.ops.graph import IR_VERSION, OPSET
+from onnxseq.ops.rnn.standard import CELLS
 from onnxseq.packing import recurrent
 from onnxseq.packing.editing import attribute, editing, is_used, kind
 from onnxseq.runtime.files import opsets_of
@@ -36,7 +37,7 @@ def prepare(source: onnx.ModelProto) -> ir.Model:
         raise Error(f"the model is malformed: {error.__cause__ or error}") from error
     with editing(model) as op:
         for node in list(model.graph):
-            if kind(node) in recurrent.CELLS and attribute(node, "layout"):
+            if kind(node) in CELLS and attribute(node, "layout"):
                 recurrent.make_time_major(op, node)
     drop_unused(model)
     return model

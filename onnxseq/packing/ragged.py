@@ -10,7 +10,7 @@ import onnx_ir as ir
 from onnxseq.errors import Error
 from onnxseq.ops import checks
 from onnxseq.ops.emit import emit, tidy
-from onnxseq.ops.graph import INT64, constant, dims, dtype_of, rank, shaped, size
+from onnxseq.ops.graph import FLOAT, INT64, constant, dims, dtype_of, rank, shaped, size
 from onnxseq.ops.variable_length import FromPadded, ToPadded
 from onnxseq.packing.editing import editing, hand_out
 from onnxseq.packing.layout import BATCH, STEPS
@@ -21,7 +21,7 @@ from onnxseq.runtime.signature import LENGTHS_SUFFIX, METADATA_KEY
 
 def make_ragged(packed: Packed) -> onnx.ModelProto:
     """Each input and output with steps becomes `x` and `x_lengths`. The mask or lengths go."""
-    marker = packed.markers[0] if len(packed.markers) == 1 else None
+    marker = packed.markers[0] if len(set(packed.markers)) == 1 else None
     inputs = {name: at for name, at in packed.inputs.items() if marker and name != marker.name}
     if marker and marker.kind == "ids":
         inputs[marker.name] = packed.inputs[marker.name]
@@ -54,16 +54,17 @@ def make_ragged(packed: Packed) -> onnx.ModelProto:
         assert lengths is not None
         if marker.kind != "ids":
             old = next(x for x in graph.inputs if x.name == marker.name)
-            given = lengths if marker.kind == "lengths" else from_lengths(op, lengths, steps)
-            given = op.Not(given) if marker.padding else given
+            given = lengths
+            if marker.kind == "mask":
+                values = (constant(op, n, FLOAT) for n in (not marker.padding, marker.padding))
+                given = op.Where(from_lengths(op, lengths, steps), *values)
             given = op.Transpose(given) if marker.time_major else given
+            given = op.Unsqueeze(given, list(marker.spare)) if marker.spare else given
             old.replace_all_uses_with(op.Cast(given, to=dtype_of(old)))
             ports.append((old, []))
         counts = []
-        for old in [y for y in graph.outputs if y.name in packed.zeroed]:
-            layout = packed.zeroed[str(old.name)][0]
-            if BATCH not in layout or STEPS not in layout:
-                continue
+        for old in [y for y in graph.outputs if y.name in packed.outputs]:
+            layout = packed.outputs[str(old.name)]
             order = _order((layout.index(BATCH), layout.index(STEPS)), len(layout))
             sizes = [layout[axis].size for axis in order[2:]]
             rows = shaped(op.Transpose(old, perm=order), [None, None, *sizes])

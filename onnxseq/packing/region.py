@@ -88,8 +88,9 @@ class Region:
     def _unexposed(self, steps: dict[ir.Node, Step]) -> dict[ir.Node, Step]:
         # Only what follows a node that knows the lengths is meaningless at the padding.
         informed = {step.node.outputs[0] for step in self.padding.seeds}
-        for node in steps:
-            if any(x in informed and self.reads_as_is(x, read) for x, read in steps[node].reads):
+        for node, own in steps.items():
+            follows = any(x in informed and self.reads_as_is(x, read) for x, read in own.reads)
+            if follows and not self._marks_padding(own):
                 informed.update(node.outputs)
         self.exposed = dict.fromkeys(x for x in self.graph.outputs if x not in informed)
         self.exposed |= dict.fromkeys(self.padding.givers)
@@ -125,23 +126,32 @@ class Region:
         wipes = {"Mul": [(0, 1, 0), (1, 0, 0)], "Where": [(1, 0, 0), (2, 0, 1)]}
         for index, other, number in wipes.get(kind(node), ()):
             x, mask = (operands(node, 3)[i] for i in (index, other))
-            both = x in reads and mask in reads and self.reads_as_is(x, reads[x])
-            if both and self._at_padding(mask, reads[mask], number):
-                yield index
+            if x in reads and mask in reads and self.reads_as_is(x, reads[x]):
+                at = self._at_padding(mask, reads[mask])
+                if at is not None and (at == number).all():
+                    yield index
 
-    def _at_padding(self, mask: ir.Value, layout: Layout, number: int) -> bool:
-        """Whether `mask` is made from the lengths alone, and is `number` at all of the padding."""
+    def _marks_padding(self, step: Step) -> bool:
+        """Whether the node sets the padding apart, as logits are before an argmax over steps."""
+        node = step.node
+        if kind(node) == "Where":
+            fills = (self.facts.arrays(operands(node, 3)[3 - i]) for i in self._masked(step))
+            return any(arrays is None or any(a.any() for a in arrays) for arrays in fills)
+        terms = step.reads if kind(node) in ("Add", "Sub") else ()
+        found = (self._at_padding(*term) for term in terms)
+        return any(at is not None and at[0] and (at == at[0]).all() for at in found)
+
+    def _at_padding(self, mask: ir.Value, layout: Layout) -> np.ndarray | None:
+        """What `mask` holds at the padding, in all runs, if it is made from the lengths alone."""
         facts, real, arrays = self.facts, self.padding.real, self.facts.arrays(mask)
         allowed = frozenset().union(*map(facts.sources, self.padding.givers))
         if real is None or arrays is None or not facts.sources(mask) <= allowed:
-            return False
+            return None
         if BATCH not in layout or STEPS not in layout or all(flags.all() for flags in real):
-            return False
+            return None
         axes = [layout.index(axis) - len(layout) for axis in (BATCH, STEPS)]
-        return all(
-            (np.moveaxis(array, axes, [0, 1])[~flags] == number).all()
-            for array, flags in zip(arrays, real, strict=True)
-        )
+        pairs = zip(arrays, real, strict=True)
+        return np.concatenate([np.moveaxis(a, axes, [0, 1])[~flags].ravel() for a, flags in pairs])
 
     def _connected(self, steps: dict[ir.Node, Step]) -> dict[ir.Node, Step]:
         neighbours: dict[ir.Node, list[ir.Node]] = {node: [] for node in steps}

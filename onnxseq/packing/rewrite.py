@@ -5,12 +5,12 @@ from __future__ import annotations
 import onnx_ir as ir
 
 from onnxseq.ops.graph import INT64, Op, size
+from onnxseq.ops.rnn.standard import CELLS
 from onnxseq.packing import masks
 from onnxseq.packing.editing import attribute, hand_out, kind, needed, operands, take_over
 from onnxseq.packing.facts import Size, fixed
 from onnxseq.packing.frame import Frame, shape_from
 from onnxseq.packing.layout import Layout, features
-from onnxseq.packing.recurrent import CELLS
 from onnxseq.packing.region import Region
 
 

@@ -6,9 +6,9 @@ import numpy as np
 import onnx_ir as ir
 
 from onnxseq.ops.graph import Op
+from onnxseq.ops.rnn.standard import CELLS
 from onnxseq.packing.editing import attribute, behind, kind, needed, operands, take_over
 from onnxseq.packing.facts import Facts, Size, fixed
-from onnxseq.packing.recurrent import CELLS
 from onnxseq.packing.rules import ELEMENTWISE, RESHAPES
 
 

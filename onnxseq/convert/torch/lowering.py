@@ -18,9 +18,9 @@ from onnxseq.ops.graph import (
     dims,
     shaped,
     size,
-    take_or_zero,
     vector,
 )
+from onnxseq.ops.rnn.standard import last_outputs
 from onnxseq.ops.variable_length import FromPadded, ToPadded
 
 PLACEHOLDERS = "onnxseq.placeholder"
@@ -114,21 +114,9 @@ def _recurrence(op: Op, node: ir.Node, weights: _Weights) -> list[ir.Value | Non
             y, *final = y
             finals.append(final)
         elif wanted[0]:
-            finals.append([_ends(op, y, lengths, directions)])
+            finals.append([last_outputs(op, operator, y, lengths)])
     joined = [op.Concat(*parts, axis=0) for parts in zip(*finals, strict=True)]
     return [y, *joined, *[None] * (len(wanted) - len(joined))]
-
-
-def _ends(op: Op, y: ir.Value, lengths: ir.Value, directions: int) -> ir.Value:
-    """The final hidden states are outputs too: the last step's, and in reverse the first's."""
-    ends = [segments.last_steps(op, lengths)]
-    if directions == 2:
-        ends.append(segments.unless_empty(op, segments.starts_of(op, lengths), lengths))
-    rows = [op.Unsqueeze(take_or_zero(op, y, end), [0]) for end in ends]
-    if directions == 1:
-        return rows[0]
-    halves = [op.Split(row, axis=2, num_outputs=2, _outputs=2) for row in rows]
-    return op.Concat(halves[0][0], halves[1][1], axis=0)
 
 
 def _is_zeros(value: ir.Value | None) -> bool:
