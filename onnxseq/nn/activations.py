@@ -15,44 +15,44 @@ from onnxseq.ops.variable_length import Pool
 
 
 class _Pointwise(Layer):
-    op_type: ClassVar[str]
-    has_double_kernel: ClassVar[bool] = True
+    _op_type: ClassVar[str]
+    _has_double_kernel: ClassVar[bool] = True
 
     def __init__(self) -> None:
         super().__init__()
 
     def _build(self, scope: Scope, x: Tree) -> Tree:
-        x = scope.floats(x, keep_double=self.has_double_kernel)
-        return x.holding(getattr(scope.op, self.op_type)(x.value))
+        x = scope.floats(x, keep_double=self._has_double_kernel)
+        return x.holding(getattr(scope.op, self._op_type)(x.value))
 
 
 class Tanh(_Pointwise):
     """The hyperbolic tangent."""
 
-    op_type = "Tanh"
+    _op_type = "Tanh"
 
 
 class Sigmoid(_Pointwise):
     """The logistic function."""
 
-    op_type = "Sigmoid"
+    _op_type = "Sigmoid"
 
 
 class ReLU(_Pointwise):
     """`max(x, 0)`."""
 
-    op_type = "Relu"
+    _op_type = "Relu"
 
 
 class GELU(_Pointwise):
     """The exact form, with the error function, in float32."""
 
-    op_type = "Gelu"
-    has_double_kernel = False
+    _op_type = "Gelu"
+    _has_double_kernel = False
 
 
 class _Normalising(Layer):
-    op_type: ClassVar[str]
+    _op_type: ClassVar[str]
 
     def __init__(self, axis: int = -1) -> None:
         super().__init__(axis=(axis, -1))
@@ -63,7 +63,7 @@ class _Normalising(Layer):
         x, op = scope.floats(x, keep_double=True), scope.op
         axis = scope.axis(x, self._axis)
         if x.lengths is None or axis > 0:
-            return x.holding(getattr(op, self.op_type)(x.value, axis=axis))
+            return x.holding(getattr(op, self._op_type)(x.value, axis=axis))
 
         def at_each_step(mode: str, value: ir.Value) -> ir.Value:
             pooled = scope.emit(Pool(mode), value, x.lengths)
@@ -72,17 +72,21 @@ class _Normalising(Layer):
         shifted = op.Sub(x.value, at_each_step("max", x.value))
         powers = op.Exp(shifted)
         totals = at_each_step("sum", powers)
-        y = op.Div(powers, totals) if self.op_type == "Softmax" else op.Sub(shifted, op.Log(totals))
+        y = (
+            op.Div(powers, totals)
+            if self._op_type == "Softmax"
+            else op.Sub(shifted, op.Log(totals))
+        )
         return x.holding(shaped(y, dims(x.value)))
 
 
 class Softmax(_Normalising):
     """Softmax along `axis`. Inside VariableLength, axis 0 is each sequence's own steps."""
 
-    op_type = "Softmax"
+    _op_type = "Softmax"
 
 
 class LogSoftmax(_Normalising):
     """The logarithm of Softmax."""
 
-    op_type = "LogSoftmax"
+    _op_type = "LogSoftmax"

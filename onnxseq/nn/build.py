@@ -31,10 +31,6 @@ class Built:
     held_back: dict[str, np.ndarray] = field(default_factory=dict)
 
 
-def build_model(layer: Layer, args: tuple[Any, ...]) -> onnx.ModelProto:
-    return build(layer, args).model
-
-
 def build(layer: Layer, args: tuple[Any, ...] | None, hold_back: int | None = None) -> Built:
     """Weights of `hold_back` bytes or more are left out of the model, which saves two copies."""
     errors: list[Error] = []

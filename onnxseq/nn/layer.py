@@ -68,9 +68,9 @@ class Layer:
 
     def __call__(self, *args: Any) -> Any:
         """Builds a model and runs it once, to try a layer out. To serve, export it."""
-        from onnxseq.nn.build import build_model
+        from onnxseq.nn.build import build
 
-        return Session(build_model(self, args))(*args)
+        return Session(build(self, args).model)(*args)
 
     def __repr__(self) -> str:
         lines = [self._label()]

@@ -15,7 +15,7 @@ from onnxseq.ops.graph import BOOL, FLOAT, Dim, cast, dims, shaped, size, vector
 
 
 class _Elementwise(Layer):
-    op_type: ClassVar[str]
+    _op_type: ClassVar[str]
 
     def __init__(self) -> None:
         super().__init__()
@@ -38,19 +38,21 @@ class _Elementwise(Layer):
         if lengths is not None and lengths is not a.lengths:
             left = _after(scope, left, lengths)
         shape = [q if p == 1 else p for p, q in pairs]
-        return Flow(shaped(getattr(scope.op, self.op_type)(left, right), shape), lengths, a.stacked)
+        return Flow(
+            shaped(getattr(scope.op, self._op_type)(left, right), shape), lengths, a.stacked
+        )
 
 
 class Add(_Elementwise):
     """The sum of a table's entries. They have one shape, except for axes fixed at size 1."""
 
-    op_type = "Add"
+    _op_type = "Add"
 
 
 class Multiply(_Elementwise):
     """The elementwise product of a table's entries, which are shaped as for Add."""
 
-    op_type = "Mul"
+    _op_type = "Mul"
 
 
 class Join(Layer):

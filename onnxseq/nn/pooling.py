@@ -14,7 +14,7 @@ from onnxseq.ops.variable_length import Pool
 
 
 class _Pool(Layer):
-    mode: ClassVar[str]
+    _mode: ClassVar[str]
 
     def __init__(self, axis: int = 0) -> None:
         super().__init__(axis=(axis, 0))
@@ -22,10 +22,10 @@ class _Pool(Layer):
         self._axis = axis
 
     def _build(self, scope: Scope, x: Tree) -> Tree:
-        x = one_tensor(x) if self.mode == "last" else scope.floats(x, keep_double=True)
+        x = one_tensor(x) if self._mode == "last" else scope.floats(x, keep_double=True)
         axis = scope.axis(x, self._axis)
         if x.lengths is not None and axis == 0:
-            return Flow(scope.emit(Pool(self.mode), x.value, x.lengths), stacked=True)
+            return Flow(scope.emit(Pool(self._mode), x.value, x.lengths), stacked=True)
         shape = [dim for i, dim in enumerate(dims(x.value)) if i != axis]
         return x.holding(shaped(self._reduce(scope.op, x.value, axis), shape))
 
@@ -36,7 +36,7 @@ class _Pool(Layer):
 class Sum(_Pool):
     """The sum along `axis`."""
 
-    mode = "sum"
+    _mode = "sum"
 
     def _reduce(self, op: Op, x: ir.Value, axis: int) -> ir.Value:
         return op.ReduceSum(x, [axis], keepdims=0)
@@ -45,7 +45,7 @@ class Sum(_Pool):
 class Mean(_Pool):
     """The mean along `axis`."""
 
-    mode = "mean"
+    _mode = "mean"
 
     def _reduce(self, op: Op, x: ir.Value, axis: int) -> ir.Value:
         count = op.Cast(op.Max(op.Squeeze(size(op, x, axis)), 1), to=dtype_of(x))
@@ -55,7 +55,7 @@ class Mean(_Pool):
 class Max(_Pool):
     """The maximum along `axis`."""
 
-    mode = "max"
+    _mode = "max"
 
     def _reduce(self, op: Op, x: ir.Value, axis: int) -> ir.Value:
         has_entries = op.Greater(op.Squeeze(size(op, x, axis)), 0)
@@ -66,7 +66,7 @@ class Max(_Pool):
 class Last(_Pool):
     """The last entry along `axis`."""
 
-    mode = "last"
+    _mode = "last"
 
     def _reduce(self, op: Op, x: ir.Value, axis: int) -> ir.Value:
         last_if_any = op.Slice(x, [-1], [TO_THE_END], [axis])

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, ClassVar, TypedDict, Unpack
 
 import onnx_ir as ir
 
@@ -16,29 +16,41 @@ from onnxseq.ops.graph import dims, rank, reshape, size, vector
 from onnxseq.ops.rnn.common import Recurrent
 
 
+class _Options(TypedDict, total=False):
+    bias: bool
+    bidirectional: bool
+    reverse: bool
+    return_state: bool
+    seed: int | None
+
+
 class _Recurrent(Layer):
     """Takes `x` or the table `(x, state)`, and gives `y` or, with `return_state`, `(y, state)`.
 
     One sequence's state is `[num_layers * directions, size]`, and a batch's has the batch first.
     Layer `k` has the weights `W_lk`, `R_lk` and `B_lk`, laid out as for the standard operator.
+    All take the keywords `bias`, `bidirectional`, `reverse`, `return_state` and `seed`.
     """
+
+    _definition: ClassVar[Any]
 
     def __init__(
         self,
-        definition: Any,
-        input_size: int,
-        hidden_size: int,
-        num_layers: int,
-        *,
-        bias: bool,
-        bidirectional: bool,
-        reverse: bool,
-        return_state: bool,
-        seed: int | None,
-        proj_size: int = 0,
+        sizes: tuple[int, int, int, int],
+        attributes: dict[str, Any],
         shown: dict[str, tuple[object, object]],
-        **attributes: Any,
+        /,
+        *,
+        bias: bool = True,
+        bidirectional: bool = False,
+        reverse: bool = False,
+        return_state: bool = False,
+        seed: int | None = None,
+        **unknown: object,
     ) -> None:
+        """`attributes` go to the operator, and `shown` is the subclass's own option, to print."""
+        input_size, hidden_size, num_layers, proj_size = sizes
+        definition = self._definition
         super().__init__(
             input_size,
             hidden_size,
@@ -49,6 +61,8 @@ class _Recurrent(Layer):
             return_state=(return_state, False),
             **shown,
         )
+        if unknown:
+            raise TypeError(f"{type(self).__name__} has no option {', '.join(unknown)}")
         self._expect_integers(
             1, input_size=input_size, hidden_size=hidden_size, num_layers=num_layers
         )
@@ -128,91 +142,57 @@ class _Recurrent(Layer):
 class LSTM(_Recurrent):
     """A stack of LSTMs. The state is the table `(h, c)`. `proj_size` adds the weights `P_lk`."""
 
+    _definition = rnn.LSTM
+
     def __init__(
         self,
         input_size: int,
         hidden_size: int,
         num_layers: int = 1,
         *,
-        bias: bool = True,
-        bidirectional: bool = False,
-        reverse: bool = False,
         proj_size: int = 0,
-        return_state: bool = False,
-        seed: int | None = None,
+        **options: Unpack[_Options],
     ) -> None:
-        super().__init__(
-            rnn.LSTM,
-            input_size,
-            hidden_size,
-            num_layers,
-            bias=bias,
-            bidirectional=bidirectional,
-            reverse=reverse,
-            return_state=return_state,
-            seed=seed,
-            proj_size=proj_size,
-            shown={"proj_size": (proj_size, 0)},
-        )
+        sizes, shown = (input_size, hidden_size, num_layers, proj_size), (proj_size, 0)
+        super().__init__(sizes, {}, {"proj_size": shown}, **options)
 
 
 class GRU(_Recurrent):
     """A stack of GRUs: PyTorch's, or with `linear_before_reset=False` Torch7's and BigDL's."""
 
+    _definition = rnn.GRU
+
     def __init__(
         self,
         input_size: int,
         hidden_size: int,
         num_layers: int = 1,
         *,
-        bias: bool = True,
-        bidirectional: bool = False,
-        reverse: bool = False,
         linear_before_reset: bool = True,
-        return_state: bool = False,
-        seed: int | None = None,
+        **options: Unpack[_Options],
     ) -> None:
+        sizes, shown = (input_size, hidden_size, num_layers, 0), (linear_before_reset, True)
         super().__init__(
-            rnn.GRU,
-            input_size,
-            hidden_size,
-            num_layers,
-            bias=bias,
-            bidirectional=bidirectional,
-            reverse=reverse,
-            return_state=return_state,
-            seed=seed,
-            shown={"linear_before_reset": (linear_before_reset, True)},
-            linear_before_reset=bool(linear_before_reset),
+            sizes,
+            {"linear_before_reset": bool(linear_before_reset)},
+            {"linear_before_reset": shown},
+            **options,
         )
 
 
 class RNN(_Recurrent):
     """A stack of plain recurrences, whose `nonlinearity` is tanh or relu."""
 
+    _definition = rnn.RNN
+
     def __init__(
         self,
         input_size: int,
         hidden_size: int,
         num_layers: int = 1,
         *,
-        bias: bool = True,
-        bidirectional: bool = False,
-        reverse: bool = False,
         nonlinearity: str = "tanh",
-        return_state: bool = False,
-        seed: int | None = None,
+        **options: Unpack[_Options],
     ) -> None:
-        super().__init__(
-            rnn.RNN,
-            input_size,
-            hidden_size,
-            num_layers,
-            bias=bias,
-            bidirectional=bidirectional,
-            reverse=reverse,
-            return_state=return_state,
-            seed=seed,
-            shown={"nonlinearity": (nonlinearity, "tanh")},
-            activation=nonlinearity,
-        )
+        sizes, shown = (input_size, hidden_size, num_layers, 0), (nonlinearity, "tanh")
+        super().__init__(sizes, {"activation": nonlinearity}, {"nonlinearity": shown}, **options)

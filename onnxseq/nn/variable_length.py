@@ -32,10 +32,6 @@ class VariableLength(Layer):
         self._adopt({"": WrappedGraph(module, gap) if is_graph else as_layer(module)})
         self._last_only = last_only
 
-    @property
-    def module(self) -> Layer:
-        return self._children[""]
-
     def _build(self, scope: Scope, x: Tree) -> Tree:
         if scope.inside:
             raise Refusal("cannot be nested in another VariableLength")
@@ -66,7 +62,7 @@ class VariableLength(Layer):
 
         x = map_flows(enter, x)
         scope.inside = True
-        y = scope.apply(self.module, x)
+        y = scope.apply(self._children[""], x)
         scope.inside = False
         if self._last_only and all(flow.lengths is None for flow in flows(y)):
             raise Refusal("expected a module that returns steps, but it has pooled them already")
