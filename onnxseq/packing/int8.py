@@ -1,0 +1,104 @@
+"""Replaces a model's ragged LSTM and GRU nodes by their int8 forms."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+import onnx
+import onnx_ir as ir
+
+from onnxseq.errors import Error
+from onnxseq.ops import rnn
+from onnxseq.ops.emit import emit, tidy
+from onnxseq.ops.graph import FLOAT, INT64, Op, shaped
+from onnxseq.ops.rnn.int8 import quantise_weights
+from onnxseq.packing.editing import Left, editing, needed, operands, take_over
+from onnxseq.runtime.nodes import operator_of
+
+_INT8_FORMS = {rnn.LSTM: rnn.LSTMInt8, rnn.GRU: rnn.GRUInt8}
+
+
+def to_int8(source: onnx.ModelProto) -> tuple[onnx.ModelProto, list[tuple[str, str]]]:
+    """The new model, and the nodes that stay float32, each with the reason."""
+    model, left, changed = ir.from_proto(source), [], False
+    with editing(model) as op:
+        stored: dict[ir.Value, list[ir.Value]] = {}  # Shared weights stay shared.
+        for node in list(model.graph):
+            operator = operator_of(node, model.opset_imports)
+            if not isinstance(operator, rnn.LSTM | rnn.GRU):
+                continue
+            try:
+                _replace(op, node, operator, stored)
+                changed = True
+            except Left as why:
+                left.append((node.name or node.op_type, f"not int8, since {why}"))
+    if not changed:
+        reasons = "; ".join(f"{name} is {why}" for name, why in left)
+        raise Error(
+            "int8: expected a model with a ragged LSTM or GRU"
+            + (
+                f" to quantise, but {reasons}"
+                if left
+                else ", such as `pack` makes of a standard one"
+            )
+        )
+    tidy(model)
+    return ir.to_proto(model), left
+
+
+def _replace(
+    op: Op, node: ir.Node, operator: rnn.LSTM | rnn.GRU, stored: dict[ir.Value, list[ir.Value]]
+) -> None:
+    if operator.save:
+        raise Left("it is being trained")
+    x, lengths, W, R, B, h, c, P = operands(node, 8)
+    arrays = {value: _constant(value) for value in (W, R, B, P) if value is not None}
+    for weights in (W, R):
+        if not np.isfinite(arrays[weights]).all():
+            raise Left("its weights are not finite")
+    for weights in (w for w in (W, R) if w not in stored):
+        stored[weights] = [
+            op.initializer(ir.tensor(array), f"int8/{len(stored)}/{array.dtype}")
+            for array in quantise_weights(arrays[weights])
+        ]
+
+    def view(value: ir.Value | None, *shape: int | None, dtype: ir.DataType = FLOAT) -> Any:
+        """A stored model need not declare the types of its inner values."""
+        if value is None or (value.dtype and value.shape is not None and value not in arrays):
+            return value
+        typed = op.Identity(value)
+        typed.dtype = dtype
+        return shaped(typed, arrays[value].shape if value in arrays else shape)
+
+    (W8, W_scale), (R8, R_scale) = stored[W], stored[R]
+    options = {name: value for name, value in operator.attributes().items() if name != "save"}
+    results = emit(
+        op,
+        _INT8_FORMS[type(operator)](**options),
+        *(view(x, None, None), view(lengths, None, dtype=INT64), W8, R8, W_scale, R_scale),
+        *(view(B), view(h, None, None, None), view(c, None, None, None), view(P)),
+    )
+    for old, new in zip(node.outputs, results if operator.final_state else [results], strict=False):
+        take_over(op, old, new)
+
+
+def _constant(value: ir.Value) -> np.ndarray:
+    """Exporters often leave the slicing and joining of weights in the graph."""
+    from onnx.reference import ReferenceEvaluator
+
+    graph = value.graph
+    assert graph is not None
+    wanted, nodes = {value}, []
+    for node in reversed(graph):
+        if wanted.intersection(node.outputs):
+            nodes.append(node)
+            wanted.update(needed(node))
+    if wanted.intersection(graph.inputs) or any(node.domain for node in nodes):
+        raise Left("its weights are not constant")
+    known = {x.name: x.const_value.numpy() for x in wanted if x.const_value is not None}
+    for node in reversed(nodes):
+        evaluator = ReferenceEvaluator(ir.to_proto(node), opsets=dict(graph.opset_imports))
+        results: Any = evaluator.run(None, known)  # type: ignore[arg-type]
+        known.update(zip((y.name for y in node.outputs), results, strict=False))
+    return np.asarray(known[value.name])
