@@ -11,7 +11,9 @@ from typing import Any, overload
 import numpy as np
 from numpy.typing import ArrayLike
 
+from onnxseq import arrow_lists
 from onnxseq.errors import InputError
+from onnxseq.extras import require
 
 
 class Ragged:
@@ -51,6 +53,75 @@ class Ragged:
         except (TypeError, ValueError):
             raise InputError(_why_not_a_batch(arrays)) from None
         return unchecked(values, lengths)
+
+    @classmethod
+    def from_arrow(cls, column: Any) -> Ragged:
+        """A read-only view of an Arrow column of lists. Several chunks are joined, which copies."""
+        return unchecked(*arrow_lists.to_numpy(column, ragged=True))
+
+    def to_arrow(self) -> Any:
+        """A `pyarrow` list array on the same memory. A step's axes become fixed-size lists."""
+        return arrow_lists.from_numpy(self.values, [self.lengths])
+
+    @classmethod
+    def from_padded(cls, padded: ArrayLike, lengths: ArrayLike) -> Ragged:
+        """Copies the first `lengths[i]` steps of each row of `[batch, steps, ...]`."""
+        rows, counts = as_array(padded, "padded"), as_array(lengths, "Ragged lengths")
+        if rows.ndim < 2 or counts.shape != rows.shape[:1] or counts.dtype.kind not in "iuf":
+            raise InputError(
+                "Ragged: expected an array [batch, steps, ...] and lengths [batch], "
+                f"got {describe(rows)} and {describe(counts)}"
+            )
+        if counts.max(initial=0) > (steps := rows.shape[1]):
+            raise InputError(f"Ragged: expected lengths of at most {steps}, got {counts.max()}")
+        return cls(rows[np.arange(steps) < counts[:, np.newaxis]], counts)
+
+    def to_padded(self, fill: Any = 0, steps: int | None = None) -> np.ndarray:
+        """A copy, `[batch, steps, ...]`, filled on the right. By default as long as the longest."""
+        longest = int(self.lengths.max(initial=0))
+        if steps is None:
+            steps = longest
+        elif steps < longest:
+            raise InputError(f"Ragged: expected steps of at least {longest}, got {steps}")
+        try:
+            with np.errstate(all="ignore"):
+                filler = np.array(fill, self.values.dtype)
+            fits = filler.dtype.kind not in "biu" or (filler == fill).all()
+        except (TypeError, ValueError, OverflowError):
+            fits = False
+        if not fits:
+            raise InputError(f"Ragged: expected a fill of type {self.values.dtype}, got {fill!r}")
+        padded = np.full((len(self), steps, *self.values.shape[1:]), filler)
+        padded[np.arange(steps) < self.lengths[:, np.newaxis]] = self.values
+        return padded
+
+    @classmethod
+    def from_torch(cls, jagged: Any) -> Ragged:
+        """A view of a nested tensor. One with holes, or not on the CPU, is copied."""
+        if not getattr(jagged, "is_nested", False):
+            raise InputError(f"Ragged: expected a nested tensor, got {type(jagged).__name__}")
+        tensor = jagged.detach().cpu()
+        if str(tensor.layout) != "torch.jagged":
+            return cls.from_sequences(tensor.unbind())
+        if not all(isinstance(size, int) for size in tensor.shape[2:]):
+            raise InputError("Ragged: expected a tensor whose jagged axis is 1, after the batch")
+        if tensor.lengths() is not None:
+            return cls.from_sequences(tensor.unbind())
+        offsets = tensor.offsets().numpy()
+        return cls(tensor.values()[offsets[0] : offsets[-1]], np.diff(offsets))
+
+    def to_torch(self) -> Any:
+        """A jagged tensor on the same memory, unless that is read-only, as Arrow's is."""
+        torch = require("torch", "torch", "Ragged.to_torch")
+        values = np.require(self.values, self.values.dtype.newbyteorder("="), ["C", "W"])
+        if values.dtype.kind not in "biufc":
+            raise InputError(f"Ragged: expected numbers for PyTorch, got {describe(values)}")
+        return torch.nested.nested_tensor_from_jagged(
+            torch.from_numpy(values),
+            torch.tensor(self._offsets),
+            min_seqlen=min(self.lengths.tolist(), default=0),
+            max_seqlen=int(self.lengths.max(initial=0)),
+        )
 
     @cached_property
     def _offsets(self) -> list[int]:

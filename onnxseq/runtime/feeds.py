@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 from collections import namedtuple
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import cache
+from operator import itemgetter
 from typing import Any
 
 import numpy as np
 
+from onnxseq import arrow_lists
 from onnxseq.errors import Error, InputError
 from onnxseq.ragged import Ragged, as_array, describe, unchecked
 from onnxseq.runtime.signature import Fixed, Named, Port, Signature, Tree, leaves
@@ -38,6 +40,47 @@ def flatten(signature: Signature, args: Sequence[Any], named: Mapping[str, Any] 
     for name, tree in remaining.items():
         _add(feeds, signature, tree, named[name])
     return feeds
+
+
+def flattener(signature: Signature) -> Callable[[Sequence[Any], Mapping[str, Any]], Feeds]:
+    """`flatten` for one signature, with a short cut for arguments that need no conversion."""
+    ports = [tree for tree in signature.inputs if isinstance(tree, Port) and tree.dtype]
+    plain = [(p.name, p.lengths if p.ragged else None, p.dtype) for p in ports]
+    count = len(plain) if len(plain) == len(signature.inputs) else -1
+
+    def flatten_call(args: Sequence[Any], named: Mapping[str, Any]) -> Feeds:
+        if named or len(args) != count:
+            return flatten(signature, args, named)
+        feeds = {}
+        for position, (name, lengths, dtype) in enumerate(plain):
+            value = args[position]
+            if lengths is None:
+                pass
+            elif type(value) is Ragged:
+                feeds[lengths], value = value.lengths, value.values
+            elif type(value) is list and len(value) == 1 and type(value[0]) is np.ndarray:
+                value = value[0]
+                feeds[lengths] = np.array(value.shape[:1], np.int64)
+            else:
+                return flatten(signature, args)
+            if type(value) is not np.ndarray or value.dtype is not dtype:
+                return flatten(signature, args)
+            if not (value.size and value.ndim):
+                return flatten(signature, args)
+            feeds[name] = value
+        return feeds
+
+    return flatten_call
+
+
+def unflattener(tree: Tree, names: Sequence[str]) -> Callable[[Sequence[Any]], Any]:
+    """`unflatten` for results that come in the order of `names`."""
+    if not isinstance(tree, Port):
+        return lambda results: unflatten(tree, dict(zip(names, results, strict=True)))
+    values, lengths = names.index(tree.name), names.index(tree.names[-1])
+    if tree.ragged:
+        return lambda results: unchecked(results[values], results[lengths])
+    return itemgetter(values)
 
 
 def sample_feeds(signature: Signature, args: tuple[Any, ...] | Mapping[str, Any]) -> Feeds:
@@ -153,13 +196,28 @@ def _add(feeds: Feeds, signature: Signature, tree: Tree, value: Any) -> None:
     elif isinstance(value, Ragged):
         raise InputError(f"input {tree.name}: expected {tree}, got a ragged batch")
     else:
-        feeds[tree.name] = _shape_empty(
-            signature, tree, convert(tree, as_array(value, f"input {tree.name}"))
-        )
+        feeds[tree.name] = _shape_empty(signature, tree, convert(tree, _as_tensor(tree, value)))
+
+
+def _as_tensor(port: Port, value: Any) -> np.ndarray:
+    if not arrow_lists.is_arrow(value):
+        return as_array(value, f"input {port.name}")
+    try:
+        return arrow_lists.to_numpy(value, ragged=False)[0]
+    except InputError as error:
+        raise InputError(f"input {port.name}: {error}") from None
 
 
 def _as_batch(port: Port, value: Any) -> Ragged:
-    if not isinstance(value, list | tuple):
+    build: Callable[[Any], Ragged] = Ragged.from_sequences
+    if isinstance(value, list | tuple):
+        if len(value) == 1 and type(only := value[0]) is np.ndarray and only.ndim:
+            return unchecked(only, np.array([len(only)], np.int64))
+    elif arrow_lists.is_arrow(value):
+        build = Ragged.from_arrow
+    elif getattr(value, "is_nested", False):
+        build = Ragged.from_torch
+    else:
         value = as_array(value, f"input {port.name}")
         is_batch = value.ndim == 1 if value.dtype == object else value.ndim > len(port.shape or [0])
         if not is_batch:
@@ -168,16 +226,16 @@ def _as_batch(port: Port, value: Any) -> Ragged:
                 f"got {describe(value)}. For a batch of one, pass [sequence]"
             )
     try:
-        if len(value) == 1 and type(only := value[0]) is np.ndarray and only.ndim:
-            return unchecked(only, np.array([len(only)], np.int64))
-        return Ragged.from_sequences(value)
+        return build(value)
     except InputError as error:
         raise InputError(f"input {port.name}: {error}") from None
 
 
 def _shape_empty(signature: Signature, port: Port, array: np.ndarray) -> np.ndarray:
     """A bare [] takes the shape of its rows from the model."""
-    if array.shape != (0,) or not port.shape:
+    if array.size or not port.shape or any(array.shape) or array.ndim > len(port.shape):
+        return array
+    if array.ndim > 1 and not port.ragged:
         return array
     ample = signature.ample_sizes
     return array.reshape(

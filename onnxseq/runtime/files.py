@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import hashlib
 import os
 import secrets
 import shutil
@@ -44,16 +45,21 @@ def serialize(model: onnx.ModelProto) -> bytes:
 
 
 @contextmanager
-def atomic_write(path: PathLike) -> Iterator[BinaryIO]:
-    """A file that replaces `path` if the block succeeds, and leaves no trace otherwise."""
+def atomic_write(path: PathLike, *, locked: bool = False) -> Iterator[BinaryIO]:
+    """A file that replaces `path` if the block succeeds, and leaves no trace otherwise.
+
+    A caller that has `locked` other writers out takes over the draft of one that was killed.
+    """
     try:
         if Path(path).exists() and not Path(path).is_file():
             with Path(path).open("wb") as stream:  # A pipe or device cannot be replaced.
                 yield stream
             return
         target = Path(path).resolve()
-        draft = target.with_name(f".{target.name[:100]}.{secrets.token_hex(4)}.part")
+        draft = hidden_beside(target, "part" if locked else f"{secrets.token_hex(4)}.part")
         try:
+            if locked:
+                draft.unlink(missing_ok=True)
             with draft.open("xb") as file:
                 yield file
                 file.flush()
@@ -67,6 +73,31 @@ def atomic_write(path: PathLike) -> Iterator[BinaryIO]:
         raise
     except OSError as error:
         raise Error(f"cannot write {path}: {error.strerror or error}") from None
+
+
+def hidden_beside(path: Path, suffix: str) -> Path:
+    name = os.fsencode(path.name)
+    stem = path.name if len(name) <= 200 else hashlib.sha256(name).hexdigest()
+    return path.with_name(f".{stem}.{suffix}")
+
+
+def stamp(path: PathLike) -> tuple[str, int, int]:
+    """What changes when a file does."""
+    try:
+        status = Path(path).stat()
+    except OSError as error:
+        raise Error(f"cannot read {path}: {error.strerror or error}") from None
+    return str(Path(path).absolute()), status.st_size, status.st_mtime_ns
+
+
+def model_files(path: PathLike, model: onnx.ModelProto) -> list[Path]:
+    """The model's file, and those of the external data that has not been loaded."""
+    tensors = [*model.graph.initializer]
+    for node in all_nodes(model):
+        for attribute in node.attribute:
+            tensors += [attribute.t, *attribute.g.initializer]
+    locations = {e.value for t in tensors for e in t.external_data if e.key == "location"}
+    return [Path(path), *(Path(path).parent / location for location in sorted(locations))]
 
 
 def walk(nodes: Iterable[onnx.NodeProto]) -> Iterator[onnx.NodeProto]:

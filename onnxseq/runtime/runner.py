@@ -1,0 +1,168 @@
+"""A loaded model on one backend, run on flat tensors. `Session` is its public face."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any, NoReturn, Protocol
+
+import numpy as np
+import onnx
+
+from onnxseq.errors import Error, InputError
+from onnxseq.runtime import native
+from onnxseq.runtime.feeds import check_feeds, summarise
+from onnxseq.runtime.files import ModelSource, model_files, read_model, serialize, stamp, walk
+from onnxseq.runtime.gradient_io import GradientCalls, GradientPorts
+from onnxseq.runtime.nodes import check_nodes
+from onnxseq.runtime.onnxruntime_backend import (
+    new_options,
+    open_session,
+    run_into,
+    translate,
+    uses_extensions,
+)
+from onnxseq.runtime.signature import Signature
+
+BACKENDS = ("reference", "extensions", "portable", "native")
+_MOST_BYTES = 2**31 - 2**20  # in one serialised model
+
+
+class Backend(Protocol):
+    def run(self, output_names: Sequence[str] | None, feeds: Mapping[str, Any], /) -> list[Any]: ...
+
+
+class Runner:
+    def __init__(
+        self,
+        model: ModelSource,
+        backend: str = "auto",
+        threads: int | None = None,
+        providers: Sequence[Any] | None = None,
+    ) -> None:
+        if backend not in ("auto", *BACKENDS):
+            raise Error(f"expected a backend of auto, {', '.join(BACKENDS)}, got {backend!r}")
+        if threads is not None and not (
+            isinstance(threads, int | np.integer) and 0 < threads <= 4096
+        ):
+            raise Error(f"expected threads from 1 to 4096, or None for all, got {threads!r}")
+        self._options = (backend, threads, providers)
+        if backend == "auto":
+            backend = "native" if native.is_built() else "portable"
+        self.backend = backend
+        # onnxruntime reads external data by itself, and then takes models beyond 2 GiB.
+        proto = read_model(model, external_data=False)
+        files = [] if isinstance(model, onnx.ModelProto) else model_files(model, proto)
+        if len(files) > 1 and backend in ("reference", "extensions"):
+            proto = read_model(model)
+        check_nodes(proto)
+        self.signature = Signature.of(proto)
+        ports = GradientPorts.of(proto)
+        self.gradients = ports and GradientCalls(proto, ports)
+        self.output_names = [output.name for output in proto.graph.output]
+        self._aborts_on_empty = backend != "reference" and _has_bare_recurrence(
+            proto, self.signature
+        )
+        # onnxruntime holds on to these bytes too, so keeping them for a pickle costs nothing.
+        self._content = None if files else serialize(proto)
+        self.engine = _open(self._content or model, proto, backend, threads, providers)
+        self.stamps = [stamp(file) for file in files]
+        # onnxruntime's Python wrapper spends microseconds on checks that its core repeats.
+        wrapped = backend in ("native", "portable") and not self._aborts_on_empty
+        self._core = getattr(self.engine, "_sess", None) if wrapped else None
+
+    def run_all(self, feeds: dict[str, Any]) -> list[Any]:
+        """Every output, in the order of `output_names`, by the shortest way."""
+        if self._core is None:
+            return self.run(self.output_names, feeds)
+        try:
+            return self._core.run(self.output_names, feeds, None)
+        except Exception as error:
+            failure = error
+        self._explain(failure, feeds, feeds)
+
+    def run(
+        self,
+        output_names: Sequence[str] | None,
+        given: Mapping[str, Any],
+        state: Mapping[str, Any] = {},
+        into: Mapping[str, np.ndarray] = {},
+    ) -> list[Any]:
+        """`state` is fed too, but no error lists it. `into` offers arrays to write outputs to."""
+        feeds = {**given, **state} if state else given
+        if self.backend == "reference":
+            check_feeds(self.signature, feeds)
+        elif self._aborts_on_empty:
+            self._refuse_empty(feeds)
+        try:
+            if into and self.backend in ("native", "portable"):
+                return run_into(self.engine, output_names, feeds, into)
+            return self.engine.run(output_names, feeds)
+        except Exception as error:
+            failure = error
+        self._explain(failure, feeds, given)
+
+    def _explain(
+        self, failure: Exception, feeds: Mapping[str, Any], given: Mapping[str, Any]
+    ) -> NoReturn:
+        check_feeds(self.signature, feeds)
+        explained = translate(failure, "the model failed")
+        came = summarise(self.signature, given)
+        raise type(explained)(f"{explained} (inputs: {came})") from (
+            None if isinstance(explained, InputError) else failure
+        )
+
+    def _refuse_empty(self, feeds: Mapping[str, Any]) -> None:
+        for name, array in feeds.items():
+            if isinstance(array, np.ndarray) and array.ndim > 1 and array.size == 0:
+                raise InputError(
+                    f"input {name}: expected at least one row and one step, got "
+                    f"{list(array.shape)}. onnxruntime's own LSTM and GRU abort the process on less"
+                )
+
+    def portable_source(self) -> bytes | str:
+        """The model with its weights, for another machine. Beyond 2 GiB, only its path."""
+        if self._content is not None:
+            return self._content
+        for loaded in self.stamps:
+            if not Path(loaded[0]).exists() or stamp(loaded[0]) != loaded:
+                raise Error(f"cannot pickle the session: {loaded[0]} has changed since it loaded")
+        path = self.stamps[0][0]
+        fits = sum(size for _, size, _ in self.stamps) < _MOST_BYTES
+        return serialize(read_model(path)) if fits else path
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return reopen, (self.portable_source(), *self._options)
+
+
+def reopen(source: bytes | str, *options: Any) -> Runner:
+    """Pickles name this function."""
+    return Runner(onnx.load_from_string(source) if isinstance(source, bytes) else source, *options)
+
+
+def _open(
+    source: Any,
+    model: onnx.ModelProto,
+    backend: str,
+    threads: int | None,
+    providers: Sequence[Any] | None,
+) -> Backend:
+    threads = threads and int(threads)
+    # These two are slow to import, and serving needs neither.
+    if backend == "reference":
+        from onnxseq.runtime.reference import ReferenceBackend
+
+        return ReferenceBackend(model)
+    if backend == "extensions":
+        from onnxseq.runtime.extensions import ExtensionsBackend
+
+        return ExtensionsBackend(model, threads, providers)
+    options = new_options(threads)
+    if backend == "native":
+        native.register(options)
+    return open_session(source, options, providers, extensions=uses_extensions(model))
+
+
+def _has_bare_recurrence(model: onnx.ModelProto, signature: Signature) -> bool:
+    nodes = () if signature.built_here else walk(model.graph.node)
+    return any(node.op_type in ("LSTM", "GRU") and not node.domain for node in nodes)
