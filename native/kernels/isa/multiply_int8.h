@@ -57,9 +57,9 @@ inline void keep_in_register([[maybe_unused]] Words& x) {
 
 template <bool Headroom>
 struct Int8Tiles {
-  static constexpr int kRows = ONNXSEQ_REGISTERS == 32 ? 6 : 4;
+  static constexpr int kRows = ONNXSEQ_REGISTERS == 32 ? 6 : 3;
   static constexpr int widest(int rows) {
-    return rows == 1 ? 8 : rows == 2 ? 4 : ONNXSEQ_REGISTERS == 32 ? 4 - Headroom : rows == 3 ? 3 : 2;
+    return rows == 1 ? 8 : rows == 2 ? 4 : ONNXSEQ_REGISTERS == 32 ? 4 - Headroom : 3;
   }
 
   template <int Rows, int Vectors>
@@ -74,18 +74,19 @@ struct Int8Tiles {
 #pragma GCC unroll 8
       for (int i = 0; i < Rows; ++i) sums[i][j] = offset;
     }
-    for (const Word* const end = a + words; a != end; a += 2, b += 2) {
+    constexpr int kStep = Headroom ? 2 : 1;
+    for (const Word* const end = a + words; a != end; a += kStep, b += kStep) {
 #pragma GCC unroll 8
       for (int i = 0; i < Rows; ++i) {
-        const Words first = a[i * words] - Words{}, second = a[i * words + 1] - Words{};
+        const Words first = a[i * words] - Words{}, last = a[i * words + kStep - 1] - Words{};
 #pragma GCC unroll 8
         for (int j = 0; j < Vectors; ++j) {
           const Words* w = b + j * words;
           Words& sum = sums[i][j];
           if constexpr (Headroom) {
-            sum += widen(pairs(first, w[0]) + pairs(second, w[1]));
+            sum += widen(pairs(first, w[0]) + pairs(last, w[1]));
           } else {
-            sum = add_dot(add_dot(sum, first, w[0]), second, w[1]);
+            sum = add_dot(sum, first, w[0]);
           }
           keep_in_register(sum);
         }
@@ -113,13 +114,30 @@ inline void multiply_int8(const Int8Product& p) {
   cover<Int8Tiles<false>>(p);
 }
 
+inline void store_low_bytes(uint8_t* to, Words x) {
+#if defined(__AVX2__) && ONNXSEQ_LANES == 8
+  const __m256i bytes = _mm256_shuffle_epi8(__m256i(x), _mm256_set1_epi32(0x0c080400));
+  const __m256i joined = _mm256_permutevar8x32_epi32(bytes, _mm256_set1_epi64x(4LL << 32));
+  _mm_storeu_si64(to, _mm256_castsi256_si128(joined));
+#else
+  *reinterpret_cast<LaneBytes*>(to) = __builtin_convertvector(x, LaneBytes);
+#endif
+}
+
+template <typename Visit>
+inline void for_each_vector(const float* row, Size size, Visit visit) {
+  Size k = 0;
+  for (; k + kLanes <= size; k += kLanes) visit(k, load(row + k));
+  if (k < size) visit(k, load(row + k, size - k));
+}
+
 inline float quantise(const float* row, Size size, uint8_t* bytes) {
   // Magnitudes order like their bits, and so a NaN comes out on top and spoils the row's result.
   SignedWords tops = SignedWords(splat(kLeastPeak));
-  for (Size k = 0; k < size; k += kLanes) {
-    const SignedWords magnitude = SignedWords(load(row + k, size - k)) & 0x7fffffff;
-    tops = magnitude > tops ? magnitude : tops;
-  }
+  for_each_vector(row, size, [&](Size, Vec x) {
+    const SignedWords magnitude = SignedWords(x) & 0x7fffffff, so_far = tops;
+    tops = magnitude > so_far ? magnitude : so_far;
+  });
   int32_t top = 0;
   for (Size lane = 0; lane < kLanes; ++lane) top = tops[lane] > top ? tops[lane] : top;
   float peak;
@@ -127,10 +145,9 @@ inline float quantise(const float* row, Size size, uint8_t* bytes) {
 
   const float scale = peak / 127;
   const Vec rounder = splat(12582912.f + 128);  // 1.5 * 2^23 leaves the integer in the low bits.
-  for (Size k = 0; k < size; k += kLanes) {
-    const Words rounded = Words(load(row + k, size - k) / scale + rounder);
-    *reinterpret_cast<LaneBytes*>(bytes + k) = __builtin_convertvector(rounded, LaneBytes);
-  }
+  for_each_vector(row, size, [=](Size k, Vec x) {
+    store_low_bytes(bytes + k, Words(x / scale + rounder));
+  });
   return scale;
 }
 
