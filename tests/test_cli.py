@@ -2,16 +2,20 @@
 
 import gzip
 import json
+import re
 import sys
+from pathlib import Path
 
 import numpy as np
 import onnx
 import pytest
-from support import assert_close, parse, run_program
+from support import assert_close, parse, run_program, run_python
 
 import onnxseq
 from onnxseq import nn
 from onnxseq.cli import main
+from onnxseq.cli.datafiles import read_sample
+from onnxseq.runtime.signature import Signature
 
 IDS = [[1, 2, 3], [], [8]]
 LINES = "".join(json.dumps(ids) + "\n" for ids in IDS)
@@ -42,7 +46,7 @@ def outputs(text):
 
 def test_run_json_lines(tagger, cli, backend):
     assert_close(
-        outputs(cli(f"run m.onnx in.jsonl --backend {backend} --batch-size 2")), tagger(IDS)
+        outputs(cli(f"run m.onnx in.jsonl --backend {backend} --batch-steps 2")), tagger(IDS)
     )
 
 
@@ -59,12 +63,12 @@ def test_run_json_lines(tagger, cli, backend):
 )
 def test_ordinary_variations_of_a_file(content, tagger, cli, tmp_path):
     (tmp_path / "other").write_bytes(content)
-    assert cli("run m.onnx other") == cli("run m.onnx in.jsonl")
+    assert_close(outputs(cli("run m.onnx other")), outputs(cli("run m.onnx in.jsonl")), 0)
 
 
 def test_run_npz_in_and_out(tagger, cli, tmp_path):
     np.savez_compressed("in.npz", x=np.int32([1, 2, 3, 8]), x_lengths=[3, 0, 1])
-    for source in ("in.npz", "in.jsonl --batch-size 1"):
+    for source in ("in.npz", "in.jsonl --batch-steps 1"):
         cli(f"run m.onnx {source} -o out.npz")
         with np.load("out.npz") as out:
             assert_close(onnxseq.Ragged(out["y"], out["y_lengths"]), tagger(IDS))
@@ -80,24 +84,28 @@ def test_without_ragged_inputs_a_line_is_a_call(tagger, cli, tmp_path):
 @pytest.mark.parametrize(
     ("line", "message"),
     [
-        (b"[1, 9]", "line 4: Embedding(9, 4) at 0: expected ids from 0 to 8"),
+        (b"[1, 9]", "line 4, column x: Embedding(9, 4) at 0: expected ids from 0 to 8"),
         (b"[1, 2", "line 4: expected one whole JSON value"),
-        (b"[1, null]", "line 4: x has a null in it"),
-        (b"[[1]]", "line 4: input x"),
-        (b"7", "line 4: input x"),
-        (b'["1"]', "line 4: input x"),
-        (b"[1, true]", "line 4: x mixes true or false with numbers"),
-        (b'{"ids": [1]}', "line 4: x is missing or null. The line has: ids"),
+        (b"[1, null]", "line 4, column x: has a null in it"),
+        (b"[[1]]", "line 4, column x: expected shape [?], got a list where a number belongs"),
+        (b"7", "line 4, column x: expected shape [?], got a number where a list belongs"),
+        (b'["1"]', "line 4, column x: got text where a number belongs"),
+        (b"[1, true]", "line 4, column x: got true or false where a number belongs"),
+        (b"[1.5]", "line 4, column x: has the value 1.5, which int64 cannot hold"),
+        (b"[NaN]", "line 4, column x: has the value nan, which int64 cannot hold"),
+        (b"[1.0, 9007199254740993]", "from 1 to 9007199254740993"),
+        (b"[1, 9223372036854775808]", "line 4, column x: has a value that int64 cannot hold"),
+        (b'{"ids": [1]}', "line 4, column x: is missing or null. The line has: ids"),
         (b'{"x": [1], "x": [2]}', "a key appears twice"),
         (b"[" * 100_000, "nests too deeply"),
-        (b"\xff\xfe\xfd", "UTF-8"),
+        (b"\xff\xfe\xfd", "line 4: is not UTF-8"),
     ],
     ids=lambda value: str(value)[:20],
 )
 def test_a_bad_line_is_named_and_nothing_is_clobbered(line, message, tagger, cli, tmp_path):
     (tmp_path / "in.jsonl").write_bytes(LINES.encode() + line)
     (tmp_path / "out.jsonl").write_text("precious")
-    assert message in cli("run m.onnx in.jsonl -o out.jsonl --batch-size 2", status=2)
+    assert message in cli("run m.onnx in.jsonl -o out.jsonl --batch-steps 2", status=2)
     assert (tmp_path / "out.jsonl").read_text() == "precious"
     assert len(list(tmp_path.iterdir())) == 3
 
@@ -127,6 +135,31 @@ def test_validate(tagger, cli):
     assert {check["backend"] for check in report["checks"]} == {"reference", "portable", "alone"}
     onnx.save(parse("g (float[N] x) => (float[N] y) { y = Softmax(x) }"), "mixing.onnx")
     assert "FAILED" in cli("validate mixing.onnx", status=1)
+
+
+def test_sample_inputs_may_be_rows_for_a_padded_model(tmp_path):
+    model = parse("g (int64[B, T] ids, int64[B, T] mask) => (int64[B, T] y) { y = Mul(ids, mask) }")
+    (tmp_path / "rows").write_text('{"ids": [4, 5]}\n{"ids": [6]}\n{"ids": [7]}\n')
+    sample = read_sample(str(tmp_path / "rows"), Signature.of(model), 2)
+    assert {name: array.tolist() for name, array in sample.items()} == {
+        "ids": [[4, 5], [6, 0]],
+        "mask": [[1, 1], [1, 0]],
+    }
+
+
+def test_json_lines_need_no_extra(tagger):
+    code = """
+import sys
+sys.modules.update(dict.fromkeys(["pyarrow", "ray", "tokenizers", "torch"]))
+sys.stderr = sys.stdout
+from onnxseq.cli import main
+for flags in ("- -o out.jsonl", "- -o out.parquet", "- --ray", "in.jsonl --tokenizer m.onnx"):
+    print("exit", main(f"run m.onnx {flags}".split()))
+"""
+    printed = run_python(code, input=LINES)
+    assert re.findall(r"exit (\d)", printed) == ["0", "2", "2", "2"]
+    assert re.findall(r"onnxseq\[(\w+)\]", printed) == ["arrow", "ray", "text"]
+    assert_close(outputs(Path("out.jsonl").read_text()), tagger(IDS))
 
 
 def test_bench(tagger, cli):

@@ -1,11 +1,13 @@
 """What goes into a Session, and what comes out."""
 
+import pickle
+import shutil
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import onnx
 import pytest
-from support import assert_close, parse, sequences
+from support import assert_close, parse, run_python, sequences
 
 import onnxseq
 from onnxseq import Ragged, nn
@@ -119,3 +121,37 @@ def test_wrong_options(options, message):
 def test_a_bare_empty_batch_fits_a_window_on_its_features(backend):
     model = onnxseq.export(nn.VariableLength(nn.Narrow(1, 1, 2)), (BATCH,))
     assert onnxseq.Session(model, backend)([]).values.shape == (0, 2)
+
+
+def test_a_pickle_holds_the_model_as_it_was_loaded(backend):
+    layer = nn.VariableLength(nn.GRU(4, 2))
+    model = onnxseq.export(layer, (BATCH,))
+    session = onnxseq.Session(model, backend)
+    model.Clear()
+    twice = pickle.loads(pickle.dumps(pickle.loads(pickle.dumps(session))))
+    assert twice.backend == backend
+    assert_close(twice(BATCH), layer(BATCH))
+
+
+def test_a_pickle_works_in_a_process_without_the_files(tmp_path):
+    layer, folder = nn.VariableLength(nn.LSTM(4, 30)), tmp_path / "model"
+    folder.mkdir()
+    model = onnxseq.export(layer, (BATCH,))
+    onnx.save(model, folder / "m.onnx", save_as_external_data=True, location="w")
+    providers = [("CPUExecutionProvider", {})]
+    session = onnxseq.Session(folder / "m.onnx", threads=3, providers=providers)
+    (tmp_path / "job").write_bytes(pickle.dumps((session, Ragged.from_sequences(BATCH))))
+    (folder / "w").write_bytes(b"other weights")
+    with pytest.raises(onnxseq.Error, match="w has changed since it loaded"):
+        pickle.dumps(session)
+    shutil.rmtree(folder)
+    code = """
+import pickle, sys
+session, batch = pickle.load(open("job", "rb"))
+pickle.dump(session(batch), open("result", "wb"))
+engine = session._runner.engine
+print(engine.get_session_options().intra_op_num_threads, session._runner.options[2])
+print(sorted({"pyarrow", "ray", "tokenizers", "torch"} & set(sys.modules)))
+"""
+    assert run_python(code, cwd=tmp_path).splitlines() == [f"3 {providers}", "[]"]
+    assert_close(pickle.loads((tmp_path / "result").read_bytes()), layer(BATCH))

@@ -10,7 +10,7 @@ from typing import Any
 from tqdm import tqdm
 
 from onnxseq.errors import Error
-from onnxseq.runtime.session import BACKENDS
+from onnxseq.runtime.runner import BACKENDS
 
 
 def positive(text: str) -> int:

@@ -1,124 +1,148 @@
-"""Run a model on a file of inputs.
+"""Score a data set: Parquet, JSON Lines or text, in files or folders.
 
-An .npz file is one batch, with an array per input: `x` and `x_lengths` for a ragged input `x`. In
-JSON Lines, each line is one sequence if the model takes ragged batches, and otherwise one call.
+Each row is one sequence, with a column per input. The output has the same rows in the same order,
+with a column added per output. A job that was killed goes on where it was when it is run again.
+An .npz file is one batch instead, with an array per input: `x` and `x_lengths` for a ragged `x`.
 """
 
 from __future__ import annotations
 
 import argparse
-import json
+import os
 import sys
-from collections.abc import Iterable, Iterator
-from contextlib import nullcontext
-from itertools import islice
-from typing import Any, BinaryIO
+from dataclasses import asdict
+from typing import Any
 
-import numpy as np
+from tqdm import tqdm
 
 from onnxseq.cli import common, datafiles
+from onnxseq.datasets.job import run_job
+from onnxseq.datasets.one_batch import run_one_batch
+from onnxseq.datasets.outputs import POOLS
+from onnxseq.datasets.plan import BATCH_STEPS, Settings
+from onnxseq.datasets.scoring import BadRowError
 from onnxseq.errors import Error, printable
-from onnxseq.ragged import unchecked
-from onnxseq.runtime.feeds import flatten
-from onnxseq.runtime.files import atomic_write
-from onnxseq.runtime.npz import write_arrays
-from onnxseq.runtime.session import Session
-from onnxseq.runtime.signature import Signature, leaves
-
-Results = dict[str, np.ndarray]
+from onnxseq.runtime.runner import Runner
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
     common.add_model(parser)
-    parser.add_argument("inputs", help="an .npz or JSON Lines file, or - for standard input")
-    parser.add_argument(
-        "-o", "--output", help="an .npz or JSON Lines file; default: print the lines"
+    add("inputs", nargs="+", help="files or folders, or - for standard input")
+    add("-o", "--output", help="a .parquet, .jsonl, .jsonl.gz or .npz file; default: print lines")
+    add(
+        "--column",
+        action="append",
+        default=[],
+        type=_assignment,
+        metavar="NAME=COLUMN",
+        help="the column of an input or output, if not its own name; NAME= leaves an output out",
     )
-    parser.add_argument("--batch-size", type=common.positive, default=64, help="lines per batch")
+    add("--skip-bad-rows", action="store_true", help="list them, give them nulls, and go on")
+    add("--tokenizer", metavar="FILE", help="a tokenizer.json, for plain text or a column `text`")
+    add("--max-tokens", type=common.positive, metavar="N", help="default: as the tokenizer says")
+    add("--pool", choices=POOLS, help="one result for each row, in place of one for each step")
+    add("--normalize", action="store_true", help="scale each output vector to length 1")
+    add(
+        "--batch-steps",
+        type=common.positive,
+        default=BATCH_STEPS,
+        metavar="N",
+        help=f"steps in a batch; default: {BATCH_STEPS}",
+    )
     common.add_backend(parser, "auto", "default: auto")
     common.add_threads(parser)
+    add(
+        "--ray",
+        nargs="?",
+        const="local",
+        metavar="ADDRESS",
+        help="run on Ray: a new one on this machine, or the cluster at HOST:PORT or auto",
+    )
+    add("--workers", type=common.positive, metavar="N", help="on Ray; default: as many as fit")
 
 
 def main(options: argparse.Namespace) -> int:
-    common.refuse_to_overwrite(options.output, options.model, options.inputs)
-    session = Session(options.model, options.backend, options.threads)
-    signature = session._signature
-    batches = _run(session, options)
-    target = atomic_write(options.output) if options.output else nullcontext(sys.stdout.buffer)
-    with target as file:
-        is_npz = (options.output or "").lower().endswith(".npz")
-        (_write_npz if is_npz else _write_lines)(file, signature, batches)
-    if options.output:
-        facts = {"output": options.output, "backend": session.backend}
-        common.show(
-            options, facts, f"wrote {printable(options.output)} ({session.backend} backend)"
-        )
+    settings = _settings(options)
+    output = None if options.output == "-" else options.output
+    common.refuse_to_overwrite(output, options.model, options.tokenizer, *options.inputs)
+    executor = None
+    if options.ray:
+        from onnxseq.datasets.on_ray import OnRay
+
+        executor = OnRay(options.ray, options.workers, options.threads)
+    elif options.threads:
+        os.environ.setdefault("RAYON_NUM_THREADS", str(options.threads))  # The tokenizer's.
+    runner = Runner(options.model, options.backend, 1 if executor else options.threads)
+    facts: dict[str, Any] = {"output": output, "backend": runner.backend}
+    wrote = f"wrote {printable(output)}"
+    if batch := next((path for path in options.inputs if datafiles.is_npz(path)), None):
+        if options.inputs[1:] or settings != Settings() or options.ray or options.skip_bad_rows:
+            raise Error(f"{batch} is one batch: it goes with no other input, and no flag for rows")
+        run_one_batch(runner, datafiles.read_npz(batch, runner.signature), output)
+    else:
+        with _Progress() as progress:
+            arguments = (output, settings, progress, options.skip_bad_rows, executor)
+            try:
+                summary = run_job(options.model, runner, options.inputs, *arguments)
+            except BadRowError as error:
+                raise Error(
+                    f"{printable(error)}\nTo go on past such rows: --skip-bad-rows"
+                ) from None
+            if not summary.rows:
+                progress.note(f"warning: {', '.join(options.inputs)} has no rows")
+        bad_rows = [
+            {"file": bad.file, bad.unit: bad.number, "column": bad.column, "problem": bad.problem}
+            for bad in summary.bad_rows
+        ]
+        facts |= asdict(summary) | {"bad_rows": bad_rows}
+        wrote += f": {summary.rows:,} rows"
+        wrote += f", {summary.bad_row_count:,} of them skipped" if bad_rows else ""
+    if output:
+        common.show(options, facts, f"{wrote} ({runner.backend} backend)")
     return 0
 
 
-def _run(session: Session, options: argparse.Namespace) -> Iterator[Results]:
-    signature = session._signature
-    names = [name for port in leaves(signature.outputs) for name in port.names]
+def _assignment(text: str) -> tuple[str, str]:
+    name, equals, column = text.partition("=")
+    if not (name and equals):
+        raise argparse.ArgumentTypeError(f"expected NAME=COLUMN, got {text!r}")
+    return name, column
 
-    def call(inputs: dict[str, Any]) -> Results:
-        return dict(zip(names, session.run(names, flatten(signature, (), inputs)), strict=True))
 
-    if datafiles.is_npz(options.inputs):
-        yield call(datafiles.read_npz(options.inputs, signature))
-        return
-    size: int | None = 1
-    if datafiles.takes_sequences(signature):
-        # A model that combines its sequences must see them all at once.
-        size = None if signature.mixes_batch else options.batch_size
-    lines = iter(
-        common.progress(datafiles.read_json_lines(options.inputs, signature), unit=" lines")
+def _settings(options: argparse.Namespace) -> Settings:
+    if options.max_tokens and not options.tokenizer:
+        raise Error("--max-tokens needs --tokenizer")
+    if options.workers and not options.ray:
+        raise Error("--workers needs --ray. One process uses --threads")
+    columns = dict(sorted(options.column))
+    if len(columns) < len(options.column):
+        raise Error("--column: a name appears twice")
+    steps = min(options.batch_steps, 2**40)  # More changes nothing, and would overflow.
+    return Settings(
+        columns, steps, options.tokenizer, options.max_tokens, options.pool, options.normalize
     )
-    if not (records := list(islice(lines, size))):
-        print(f"onnxseq run: warning: {printable(options.inputs)} has no lines", file=sys.stderr)
-    while records:
-        try:
-            yield call(datafiles.as_batch(records, signature))
-        except Error as batch_error:
-            for record in () if signature.mixes_batch else records:
-                try:
-                    call(datafiles.as_batch([record], signature))
-                except Error as error:
-                    raise Error(f"{record.place}: {error}") from None
-            raise Error(f"the batch from {records[0].place}: {batch_error}") from None
-        records = list(islice(lines, size))
 
 
-def _write_lines(file: BinaryIO, signature: Signature, batches: Iterable[Results]) -> None:
-    ports = list(leaves(signature.outputs))
-    by_sequence = datafiles.takes_sequences(signature) and not signature.mixes_batch
-    for results in batches:
-        columns: dict[str, Any] = {
-            p.name: list(unchecked(results[p.name], results[p.lengths]))
-            if p.ragged
-            else results[p.name]
-            for p in ports
-        }
-        rows = zip(*columns.values(), strict=True) if by_sequence else [tuple(columns.values())]
-        for row in rows:
-            line = json.dumps(dict(zip(columns, row, strict=True)), default=_plain)
-            file.write(line.encode() + b"\n")
+class _Progress:
+    def __init__(self) -> None:
+        self._bar: tqdm[Any] | None = None
 
+    def note(self, text: str) -> None:
+        if self._bar is not None:
+            self._bar.clear()
+        print(f"onnxseq run: {printable(text)}", file=sys.stderr)
 
-def _plain(array: np.ndarray) -> Any:
-    if array.dtype == np.float32:  # The shortest text that reads back as the same float32.
-        return np.asarray(array).astype(str).astype(np.float64).tolist()
-    return array.tolist()
+    def start(self, done: int, total: int | None) -> None:
+        self._bar = common.progress(initial=done, total=total, unit=" rows", unit_scale=True)
 
+    def advance(self, rows: int) -> None:
+        if self._bar is not None:
+            self._bar.update(rows)
 
-def _write_npz(file: BinaryIO, signature: Signature, batches: Iterable[Results]) -> None:
-    """Batches are joined end to end. Separate calls are stacked on a new first axis."""
-    results = list(batches)
-    join = np.concatenate if datafiles.takes_sequences(signature) else np.stack
-    arrays = {}
-    for name in results[0] if results else ():
-        parts = [batch[name] for batch in results]
-        try:
-            arrays[name] = np.asarray(join(parts) if parts[1:] else parts[0])
-        except ValueError:
-            raise Error(f"output {name} varies in shape: write JSON Lines instead") from None
-    write_arrays(file, arrays)
+    def __enter__(self) -> _Progress:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if self._bar is not None:
+            self._bar.close()

@@ -14,7 +14,7 @@ from onnxseq.errors import Error
 from onnxseq.runtime.files import PathLike
 
 
-def read_arrays(path: PathLike) -> dict[str, np.ndarray]:
+def read_arrays(path: PathLike | BinaryIO) -> dict[str, np.ndarray]:
     try:
         with zipfile.ZipFile(path) as archive:
             arrays = {}

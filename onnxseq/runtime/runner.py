@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any, NoReturn, Protocol
+from typing import Any, Protocol
 
 import numpy as np
 import onnx
@@ -46,7 +46,7 @@ class Runner:
             isinstance(threads, int | np.integer) and 0 < threads <= 4096
         ):
             raise Error(f"expected threads from 1 to 4096, or None for all, got {threads!r}")
-        self._options = (backend, threads, providers)
+        self.options = (backend, threads, providers)
         if backend == "auto":
             backend = "native" if native.is_built() else "portable"
         self.backend = backend
@@ -79,7 +79,7 @@ class Runner:
             return self._core.run(self.output_names, feeds, None)
         except Exception as error:
             failure = error
-        self._explain(failure, feeds, feeds)
+        raise self._explain(failure, feeds, feeds)
 
     def run(
         self,
@@ -100,17 +100,17 @@ class Runner:
             return self.engine.run(output_names, feeds)
         except Exception as error:
             failure = error
-        self._explain(failure, feeds, given)
+        raise self._explain(failure, feeds, given)
 
     def _explain(
         self, failure: Exception, feeds: Mapping[str, Any], given: Mapping[str, Any]
-    ) -> NoReturn:
+    ) -> Error:
         check_feeds(self.signature, feeds)
         explained = translate(failure, "the model failed")
         came = summarise(self.signature, given)
-        raise type(explained)(f"{explained} (inputs: {came})") from (
-            None if isinstance(explained, InputError) else failure
-        )
+        error = type(explained)(f"{explained} (inputs: {came})")
+        error.__cause__ = None if isinstance(explained, InputError) else failure
+        return error
 
     def _refuse_empty(self, feeds: Mapping[str, Any]) -> None:
         for name, array in feeds.items():
@@ -132,7 +132,7 @@ class Runner:
         return serialize(read_model(path)) if fits else path
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return reopen, (self.portable_source(), *self._options)
+        return reopen, (self.portable_source(), *self.options)
 
 
 def reopen(source: bytes | str, *options: Any) -> Runner:

@@ -1,0 +1,62 @@
+"""Some consecutive rows of one file: the unit that is read, scored and remembered."""
+
+from __future__ import annotations
+
+from collections.abc import Collection
+from typing import Any, NamedTuple, Protocol
+
+import numpy as np
+
+from onnxseq.datasets.cells import Cells, Faults, Shape
+
+MOST_ROWS = 4096
+MOST_BYTES = 16 * 2**20  # unless one row has more
+
+
+class Chunk(Protocol):
+    """A `column` of None is the whole row, for lines that are not objects."""
+
+    path: str
+
+    def __len__(self) -> int: ...
+    def __getitem__(self, rows: slice) -> Chunk: ...
+
+    def place(self, row: int) -> tuple[str, int]:
+        """`line` or `row`, and its number in the file."""
+
+    def size(self, columns: Collection[str]) -> int:
+        """Roughly how many numbers these columns hold."""
+
+    def names(self) -> list[str]: ...
+
+    def has_bare_rows(self) -> bool:
+        """Whether some row is a value by itself, not an object."""
+
+    def unreadable(self) -> Faults:
+        """Rows that have no columns at all."""
+
+    def depth(self, column: str, bare: bool) -> int | None:
+        """How deep the column's lists nest, if that shows."""
+
+    def cells(
+        self, column: str, bare: bool, shape: Shape, dtype: np.dtype, faults: Faults
+    ) -> Cells:
+        """With `bare`, a row that is a value by itself counts as this column."""
+
+    def as_objects(self) -> list[str]:
+        """Each row as the text of a JSON object."""
+
+    def as_table(self, bad: Collection[int]) -> Any:
+        """An Arrow table. Values in the `bad` rows may be given up if they do not fit."""
+
+
+class BadRow(NamedTuple):
+    file: str
+    unit: str
+    number: int
+    column: str | None
+    problem: str
+
+    def __str__(self) -> str:
+        column = f", column {self.column}" if self.column else ""
+        return f"{self.file}, {self.unit} {self.number}{column}: {self.problem}"

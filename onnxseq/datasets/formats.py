@@ -1,0 +1,115 @@
+"""The output formats. A worker encodes each chunk, and one writer joins them in order."""
+
+from __future__ import annotations
+
+import gzip
+import io
+import json
+from collections.abc import Callable, Iterable
+from functools import lru_cache
+from typing import BinaryIO, NamedTuple, Protocol
+
+import numpy as np
+
+from onnxseq.datasets.cells import Cells
+from onnxseq.datasets.chunks import Chunk
+from onnxseq.datasets.lines import join_objects
+from onnxseq.errors import Error
+from onnxseq.runtime.npz import read_arrays, write_arrays
+from onnxseq.runtime.signature import LENGTHS_SUFFIX
+
+Replay = Callable[[], Iterable[bytes]]
+
+# Enough digits to read back the same number. Finding the fewest takes three times as long.
+_FLOATS = {2: "%.5g", 4: "%.9g", 8: "%r"}
+
+
+class Scored(NamedTuple):
+    chunk: Chunk
+    good: np.ndarray  # the rows that have results
+    results: dict[str, Cells]
+
+
+class Format(Protocol):
+    def encode(self, scored: Scored) -> bytes: ...
+
+    def write(self, file: BinaryIO, parts: Iterable[bytes], replay: Replay) -> None:
+        """Once `parts` has run out, `replay` gives them again."""
+
+
+class JsonLines(NamedTuple):
+    gzipped: bool = False
+
+    def encode(self, scored: Scored) -> bytes:
+        columns = []
+        for name, cells in scored.results.items():
+            key = json.dumps(name)
+            members = [f"{key}: null"] * len(scored.chunk)
+            for row, text in zip(scored.good.tolist(), _texts(cells), strict=True):
+                members[row] = f"{key}: {text}"
+            columns.append(members)
+        added = map(", ".join, zip(*columns, strict=True))
+        lines = map(join_objects, scored.chunk.as_objects(), added)
+        content = "".join(f"{line}\n" for line in lines).encode(errors="backslashreplace")
+        return gzip.compress(content, 1, mtime=0) if self.gzipped else content
+
+    def write(self, file: BinaryIO, parts: Iterable[bytes], replay: Replay) -> None:
+        for part in parts:
+            file.write(part)
+            file.flush()
+
+
+class Npz:
+    """Only the results, and all in memory."""
+
+    def encode(self, scored: Scored) -> bytes:
+        arrays = {}
+        for name, cells in scored.results.items():
+            values, shapes = cells.values, cells.shapes
+            if len(np.unique(shapes[:, 1:], axis=0)) > 1:
+                raise _varies(name)
+            if shapes.size:
+                values = values.reshape(shapes[:, 0].sum(), *shapes[0, 1:], *values.shape[1:])
+            arrays[name] = values
+            if shapes.shape[1]:
+                arrays[name + LENGTHS_SUFFIX] = shapes[:, 0]
+        write_arrays(content := io.BytesIO(), arrays)
+        return content.getvalue()
+
+    def write(self, file: BinaryIO, parts: Iterable[bytes], replay: Replay) -> None:
+        chunks, arrays = [read_arrays(io.BytesIO(part)) for part in parts], {}
+        for name in chunks[0]:
+            filled = [chunk[name] for chunk in chunks if len(chunk.get(name, ()))]
+            try:
+                arrays[name] = np.concatenate(filled or [chunks[0][name]])
+            except ValueError:
+                raise _varies(name) from None
+        write_arrays(file, arrays)
+
+
+def _varies(name: str) -> Error:
+    return Error(f"output {name} varies in shape: write Parquet or JSON Lines instead")
+
+
+def _texts(cells: Cells) -> list[str]:
+    """Each row as JSON."""
+    values, fixed = cells.values, cells.values.shape[1:]
+    flat, is_float = values.reshape(-1), values.dtype.kind == "f"
+    slot = _FLOATS[values.itemsize] if is_float else "%s"
+    if values.dtype.kind not in "fiu":
+        flat = np.array([json.dumps(value) for value in flat.tolist()], object)
+    bounds = (cells.offsets * int(np.prod(fixed))).tolist()
+    texts = [
+        _template((*shape, *fixed), slot) % tuple(flat[start:stop].tolist())
+        for shape, start, stop in zip(cells.shapes.tolist(), bounds, bounds[1:], strict=False)
+    ]
+    if is_float and not np.isfinite(values).all():
+        return [text.replace("nan", "NaN").replace("inf", "Infinity") for text in texts]
+    return texts
+
+
+def _template(shape: tuple[int, ...], slot: str) -> str:
+    return f"[{', '.join([_inner_template(shape[1:], slot)] * shape[0])}]" if shape else slot
+
+
+_inner_template = lru_cache(16)(_template)

@@ -1,0 +1,243 @@
+"""Scoring a data set from start to end: read, score here or on Ray, remember, write."""
+
+from __future__ import annotations
+
+import hashlib
+import os
+import secrets
+import sys
+from collections import deque
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
+from concurrent.futures import CancelledError, Future, ThreadPoolExecutor
+from contextlib import ExitStack, closing, contextmanager
+from dataclasses import dataclass, field
+from importlib.metadata import version
+from itertools import chain, islice
+from pathlib import Path
+from typing import Protocol
+
+from onnxseq.datasets.chunks import BadRow, Chunk
+from onnxseq.datasets.formats import Format, JsonLines, Npz
+from onnxseq.datasets.journal import Journal
+from onnxseq.datasets.parquet_output import Parquet
+from onnxseq.datasets.plan import Plan, Settings, make_plan
+from onnxseq.datasets.scoring import BadRowError, Part, score
+from onnxseq.datasets.sources import (
+    PARQUET,
+    Source,
+    find_sources,
+    kind_by_name,
+    read_chunks,
+    total_rows,
+)
+from onnxseq.errors import Error
+from onnxseq.runtime.files import atomic_write, read_model, stamp
+from onnxseq.runtime.runner import Runner
+
+MOST_LISTED = 1000  # bad rows in a summary; the listener hears of all
+_CHUNKS_AHEAD = 1
+
+
+class Listener(Protocol):
+    def note(self, text: str) -> None: ...
+    def start(self, done: int, total: int | None) -> None: ...
+    def advance(self, rows: int) -> None: ...
+
+
+@dataclass
+class Summary:
+    rows: int = 0
+    resumed_rows: int = 0
+    cut_texts: int = 0
+    bad_row_count: int = 0
+    bad_rows: list[BadRow] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class Task:
+    """What there is to do. It pickles."""
+
+    sources: list[Source]
+    plan: Plan
+    form: Format
+    skip_bad_rows: bool
+    done: int = 0  # chunks
+
+    def remaining(self, chunks: Iterable[Chunk]) -> Iterator[Chunk]:
+        return islice(self.plan.fit(chunks), self.done, None)
+
+
+Executor = Callable[[Task, Runner], Generator[Part, None, None]]
+
+
+def run_job(
+    model: str,
+    runner: Runner,
+    inputs: Sequence[str],
+    output: str | None,
+    settings: Settings,
+    listener: Listener,
+    skip_bad_rows: bool = False,
+    executor: Executor | None = None,
+) -> Summary:
+    """Without `output`, JSON Lines go to standard output. Without `executor`, it all runs here."""
+    form = format_for(output)
+    sources = find_sources(inputs, bool(settings.tokenizer), listener.note)
+    _check_output(output, form, [*inputs, *(source.path for source in sources)], skip_bad_rows)
+    streams = any(source.is_stream for source in sources)
+    if executor and streams:
+        raise Error("--ray reads files, not standard input or a pipe")
+    # A stream cannot be read again, so its job is like no other.
+    job = secrets.token_hex() if streams else _identity(runner, sources, settings)
+    total = total_rows(sources)
+    sample, chunks = _peek(read_chunks(sources))
+    plan = make_plan(
+        read_model(model, external_data=False), runner, sample, settings, listener.note
+    )
+    summary = Summary()
+
+    def tally(parts: Iterable[Part]) -> Iterator[bytes]:
+        for part in parts:
+            for bad in part.bad_rows:
+                if not skip_bad_rows:
+                    raise BadRowError(str(bad))
+                listener.note(f"skipped {bad}")
+            summary.rows += part.rows
+            summary.cut_texts += part.cut_texts
+            summary.bad_row_count += len(part.bad_rows)
+            summary.bad_rows += part.bad_rows[: MOST_LISTED - len(summary.bad_rows)]
+            yield part.content
+
+    def new_parts(done: int) -> Generator[Part, None, None]:
+        task = Task(sources, plan, form, skip_bad_rows, done)
+        listener.start(summary.resumed_rows, total)
+        if executor is None:
+            return _score_here(task, runner, chunks, listener)
+        return _reporting(executor(task, runner), listener)
+
+    with ExitStack() as stack:
+        if output is None or _is_device(output):
+            file = stack.enter_context(atomic_write(output)) if output else sys.stdout.buffer
+            form.write(file, tally(stack.enter_context(closing(new_parts(0)))), tuple)
+        else:
+            journal = stack.enter_context(_journal(output, job, not streams, listener))
+            summary.resumed_rows = journal.rows
+            fresh = stack.enter_context(closing(new_parts(journal.parts)))
+            with atomic_write(output, locked=True) as file:
+                parts = chain(journal.replay(), _remembering(fresh, journal))
+                form.write(file, tally(parts), lambda: (p.content for p in journal.replay()))
+    if summary.cut_texts and plan.tokenizer:
+        most = plan.tokenizer.most
+        listener.note(f"cut {summary.cut_texts:,} text(s) to {most} tokens: see --max-tokens")
+    return summary
+
+
+def format_for(output: str | None) -> Format:
+    name = (output or "").lower()
+    if name.endswith(".npz"):
+        return Npz()
+    if kind_by_name(name) != PARQUET:
+        if name.removesuffix(".gz").endswith((".csv", ".tsv", ".npy", ".arrow", ".feather")):
+            raise Error(f"cannot write {output}: the formats are .parquet, .jsonl and .npz")
+        return JsonLines(name.endswith(".gz"))
+    if name.endswith(".gz"):
+        raise Error(f"cannot write {output}: Parquet compresses by itself, so leave out .gz")
+    return Parquet()
+
+
+def _peek(chunks: Iterator[Chunk]) -> tuple[Chunk, Iterator[Chunk]]:
+    """The first chunk with rows, and all the chunks."""
+    seen = []
+    for chunk in chunks:
+        seen.append(chunk)
+        if len(chunk):
+            break
+    return seen[-1], chain(seen, chunks)
+
+
+def _score_here(
+    task: Task, runner: Runner, chunks: Iterator[Chunk], listener: Listener
+) -> Generator[Part, None, None]:
+    """Scores one chunk ahead on a thread, so that the model runs while the caller writes."""
+    stopped = False
+
+    def on_rows(rows: int) -> None:
+        if stopped:
+            raise CancelledError
+        listener.advance(rows)
+
+    with ThreadPoolExecutor(1) as pool:
+        pending: deque[Future[Part]] = deque()
+        try:
+            for chunk in task.remaining(chunks):
+                arguments = (runner, task.plan, task.form, task.skip_bad_rows, on_rows)
+                pending.append(pool.submit(score, chunk, *arguments))
+                if len(pending) > _CHUNKS_AHEAD:
+                    yield pending.popleft().result()
+            while pending:
+                yield pending.popleft().result()
+        finally:
+            stopped = True
+            pool.shutdown(cancel_futures=True)
+
+
+def _reporting(
+    parts: Generator[Part, None, None], listener: Listener
+) -> Generator[Part, None, None]:
+    with closing(parts):
+        for part in parts:
+            listener.advance(part.rows)
+            yield part
+
+
+def _remembering(parts: Iterable[Part], journal: Journal) -> Iterator[Part]:
+    for part in parts:
+        journal.add(part)
+        yield part
+
+
+@contextmanager
+def _journal(output: str, job: str, can_resume: bool, listener: Listener) -> Iterator[Journal]:
+    journal, keep = Journal(output, job), False
+    if journal.restarted:
+        listener.note("the model, the inputs or the flags have changed, so the job starts again")
+    if journal.rows:
+        listener.note(f"resuming after {journal.rows:,} rows")
+    try:
+        yield journal
+    except BaseException:
+        if keep := can_resume and journal.rows > 0:
+            listener.note(f"{journal.rows:,} finished rows are kept in {journal.path}, to resume")
+        raise
+    finally:
+        journal.close(keep)
+
+
+def _identity(runner: Runner, sources: Sequence[Source], settings: Settings) -> str:
+    """Changes with anything that could change a row of the output, or where chunks end."""
+    files = [stamp(path) for path in (settings.tokenizer, *(s.path for s in sources)) if path]
+    kinds = [source[1:] for source in sources]
+    arrow = version("pyarrow") if any(source.kind == PARQUET for source in sources) else None
+    facts = (version("onnxseq"), arrow, runner.stamps, runner.backend, files, kinds, settings)
+    return hashlib.sha256(ascii(facts).encode()).hexdigest()
+
+
+def _is_device(path: str) -> bool:
+    return Path(path).exists() and not Path(path).is_file()
+
+
+def _check_output(output: str | None, form: Format, inputs: list[str], skip_bad_rows: bool) -> None:
+    if output is None:
+        return
+    if Path(output).is_dir() or output.endswith(os.sep):
+        raise Error(f"cannot write {output}: expected a file's name, got a folder's")
+    if isinstance(form, Parquet) and _is_device(output):
+        raise Error(f"cannot write {output}: Parquet needs a file, not a pipe")
+    if isinstance(form, Npz) and skip_bad_rows:
+        raise Error("an .npz file has no nulls for skipped rows: write Parquet or JSON Lines")
+    target = Path(output).resolve()
+    for given in (Path(path) for path in inputs if path != "-"):
+        if given.is_dir() and target.is_relative_to(given.resolve()):
+            raise Error(f"the output would be inside the input {given}, and be read the next time")
+        if target.is_file() and target.samefile(given):
+            raise Error(f"the output would replace the input {given}")

@@ -1,0 +1,104 @@
+"""The finished parts of a job, kept beside its output so that a killed job can go on.
+
+The file is a run of records: a checksum, two sizes, JSON, and content. The first names the job.
+A record that a crash cut short fails its checksum, and it and the rest are done again.
+"""
+
+from __future__ import annotations
+
+import fcntl
+import json
+import os
+import struct
+import zlib
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from onnxseq.datasets.chunks import BadRow
+from onnxseq.datasets.scoring import Part
+from onnxseq.errors import Error
+from onnxseq.runtime.files import hidden_beside
+
+_HEADER = struct.Struct("<IQQ")
+
+
+class Journal:
+    """While it is open, no other job can write the same output."""
+
+    def __init__(self, output: str, job: str) -> None:
+        self.path = hidden_beside(Path(output).resolve(), "resume")
+        self._output = output
+        try:
+            self._descriptor = self._lock()
+            self._end = 0
+            records = self._records(os.fstat(self._descriptor).st_size)
+            first = next(records, None)
+            same = first is not None and first[0] == job
+            self.parts = self.rows = 0
+            self.restarted = not same and next(records, None) is not None
+            if first is not None and same:
+                self._end = first[2]
+                for facts, _, self._end in records:
+                    self.parts, self.rows = self.parts + 1, self.rows + facts[0]
+            os.ftruncate(self._descriptor, self._end)
+            if not same:
+                self._append(job, b"")
+        except OSError as error:
+            raise Error(f"cannot write {output}: {error.strerror}") from None
+
+    def add(self, part: Part) -> None:
+        self._append(part[:-1], part.content)
+        self.parts, self.rows = self.parts + 1, self.rows + part.rows
+
+    def replay(self) -> Iterator[Part]:
+        records = self._records(self._end)
+        next(records)
+        count = 0
+        for (rows, cut_texts, bad_rows), content, _ in records:
+            yield Part(rows, cut_texts, [BadRow(*bad) for bad in bad_rows], content)
+            count += 1
+        if count != self.parts:
+            raise Error(f"{self.path} was damaged while the job ran: run it again")
+
+    def close(self, keep: bool) -> None:
+        if not keep:
+            self.path.unlink(missing_ok=True)
+        os.close(self._descriptor)
+
+    def _lock(self) -> int:
+        while True:
+            # It holds the data, which may be private, whoever may read the folder.
+            descriptor = os.open(self.path, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o600)
+            try:
+                fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:
+                os.close(descriptor)
+                raise Error(f"another job is writing {self._output}") from None
+            if os.fstat(descriptor).st_nlink:
+                return descriptor
+            os.close(descriptor)  # A job that has just finished removed it.
+
+    def _append(self, facts: Any, content: bytes) -> None:
+        text = json.dumps(facts).encode()
+        checksum = zlib.crc32(content, zlib.crc32(text))
+        with open(self._descriptor, "r+b", closefd=False) as file:
+            file.seek(self._end)
+            file.write(_HEADER.pack(checksum, len(text), len(content)) + text)
+            file.write(content)
+        self._end += _HEADER.size + len(text) + len(content)
+
+    def _records(self, end: int) -> Iterator[tuple[Any, bytes, int]]:
+        """Each whole record's facts and content, and where it ends."""
+        at = 0
+        with open(self._descriptor, "rb", closefd=False) as file:
+            file.seek(0)
+            while at + _HEADER.size <= end:
+                checksum, text_size, size = _HEADER.unpack(file.read(_HEADER.size))
+                at += _HEADER.size + text_size + size
+                if at > end or not text_size:
+                    return
+                text, content = file.read(text_size), file.read(size)
+                if zlib.crc32(content, zlib.crc32(text)) != checksum:
+                    return
+                yield json.loads(text), content, at

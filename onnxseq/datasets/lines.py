@@ -1,0 +1,299 @@
+"""Reading JSON Lines and plain text."""
+
+from __future__ import annotations
+
+import codecs
+import gzip
+import io
+import json
+import sys
+import zlib
+from collections import Counter
+from collections.abc import Collection, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from itertools import chain
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from onnxseq.arrow_lists import Unnested, import_arrow
+from onnxseq.datasets.cells import Cells, Faults, Shape, as_type, assemble, show
+from onnxseq.datasets.chunks import MOST_BYTES, MOST_ROWS
+from onnxseq.errors import Error
+
+MAX_LINE = 2**28  # characters
+MAX_DEPTH = 32  # of the values that are written to Parquet
+TEXT = "text"  # the column that a line of plain text becomes
+
+_KINDS = {
+    bool: "true or false",
+    int: "a number",
+    float: "a number",
+    str: "text",
+    list: "a list",
+    dict: "an object",
+}
+
+
+def read_lines(
+    path: str, plain: bool | None = False, constants: Mapping[str, Any] = {}
+) -> Iterator[Lines]:
+    """Chunks of the lines that are not blank. If `plain` is None, the first line decides."""
+    name = "standard input" if path == "-" else path
+    lines: list[str] = []
+    numbers: list[int] = []
+    size = 0
+    with _open_text(path) as file:
+        for number, line in enumerate(iter(lambda: file.readline(MAX_LINE), ""), 1):
+            if len(line) == MAX_LINE:
+                raise Error(f"{name}, line {number}: a line may have {MAX_LINE:,} characters")
+            line = line.lstrip("\ufeff").rstrip("\n")  # Joined files have several marks.
+            if not line or line.isspace():
+                continue
+            if plain is None:
+                plain = not line.lstrip().startswith("{")
+            lines.append(line)
+            numbers.append(number)
+            size += len(line)
+            if len(lines) == MOST_ROWS or size > MOST_BYTES:
+                yield Lines(name, lines, numbers, plain, constants)
+                lines, numbers, size = [], [], 0
+    if lines:
+        yield Lines(name, lines, numbers, bool(plain), constants)
+
+
+@dataclass
+class Lines:
+    """A chunk that is parsed on first use, so that Ray's workers share that work."""
+
+    path: str
+    lines: list[str]
+    numbers: list[int]
+    plain: bool = False
+    constants: Mapping[str, Any] = field(default_factory=dict)  # columns that folders name
+
+    def __len__(self) -> int:
+        return len(self.lines)
+
+    def __getitem__(self, rows: slice) -> Lines:
+        return replace(self, lines=self.lines[rows], numbers=self.numbers[rows])
+
+    def place(self, row: int) -> tuple[str, int]:
+        return "line", self.numbers[row]
+
+    def size(self, columns: Collection[str]) -> int:
+        return sum(map(len, self.lines)) // 4
+
+    @cached_property
+    def _parsed(self) -> tuple[list[Any], Faults]:
+        rows: list[Any] = []
+        faults = {}
+        for index, line in enumerate(self.lines):
+            try:
+                row = _parse(line, self.plain)
+            except ValueError as error:
+                row, faults[index] = None, str(error)
+            for name, value in self.constants.items() if type(row) is dict else ():
+                row.setdefault(name, value)
+            rows.append(row)
+        return rows, faults
+
+    def names(self) -> list[str]:
+        objects = (row for row in self._parsed[0] if type(row) is dict)
+        return list(dict.fromkeys(chain(chain.from_iterable(objects), self.constants)))
+
+    def has_bare_rows(self) -> bool:
+        return any(row is not None and type(row) is not dict for row in self._parsed[0])
+
+    def unreadable(self) -> Faults:
+        return self._parsed[1]
+
+    def values(self, column: str, bare: bool) -> list[Any]:
+        rows = self._parsed[0]
+        return [row.get(column) if type(row) is dict else row if bare else None for row in rows]
+
+    def depth(self, column: str, bare: bool) -> int | None:
+        depths: Counter[int] = Counter()
+        for value in self.values(column, bare):
+            depth = 0
+            while type(value) is list and value:
+                value, depth = value[0], depth + 1
+            if value is not None and type(value) is not list:
+                depths[depth] += 1
+        return max(depths, key=depths.__getitem__, default=None)
+
+    def cells(
+        self, column: str, bare: bool, shape: Shape, dtype: np.dtype, faults: Faults
+    ) -> Cells:
+        items = self.values(column, bare)
+        for row in [row for row, item in enumerate(items) if item is None]:
+            line = self._parsed[0][row]
+            faults[row] = (
+                f"is missing or null. The line has: {', '.join(line) or 'no keys'}"
+                if type(line) is dict
+                else "expected an object with a key for each input"
+            )
+        nested = Unnested([], np.empty(0), {})
+
+        def keep(items: list[Any], kinds: set[type], blank: Any) -> list[Any]:
+            if set(map(type, items)) <= kinds:
+                return items
+            wrong = [at for at, item in enumerate(items) if type(item) not in kinds]
+            rows = nested.rows_of(len(nested.levels), np.array(wrong)).tolist()
+            for at, row in zip(wrong, rows, strict=True):
+                faults.setdefault(row, _misfit(items[at], blank, shape))
+                items[at] = blank
+            return items
+
+        for _ in shape:
+            items = keep(items, {list}, [])
+            nested.levels.append(np.fromiter(map(len, items), np.int64, len(items)))
+            items = list(chain.from_iterable(items))
+        if dtype.kind == "O":
+            leaves = np.array(keep(items, {str}, ""), object)
+        else:
+            kinds = {int, float, bool} if dtype.kind == "b" else {int, float}
+            leaves, too_large = _numbers(keep(items, kinds, 0), dtype)
+            for row in nested.rows_of(len(shape), too_large).tolist():
+                faults.setdefault(row, f"has a value that {dtype} cannot hold")
+        cells = assemble(nested._replace(leaves=leaves), len(self), shape, faults)
+        return as_type(cells, dtype, faults)
+
+    def as_objects(self) -> list[str]:
+        """A line's own text is kept, so no number in it is rounded."""
+        objects = []
+        for line, row in zip(self.lines, self._parsed[0], strict=True):
+            if type(row) is not dict or self.plain:
+                objects.append(_ENCODE(row if type(row) is dict else self.constants))
+            elif self.constants:
+                own = _DECODE(line)
+                added = _ENCODE({k: v for k, v in self.constants.items() if k not in own})
+                objects.append(join_objects(line.strip(), added[1:-1]))
+            else:
+                objects.append(line.strip())
+        return objects
+
+    def as_table(self, bad: Collection[int]) -> Any:
+        pa = import_arrow("Parquet")
+        rows = [row if type(row) is dict else self.constants for row in self._parsed[0]]
+        columns = {}
+        for name in self.names():
+            values = [row.get(name) for row in rows]
+            try:
+                try:
+                    columns[name] = _arrow_array(pa, values)
+                except (pa.ArrowException, ValueError, OverflowError):
+                    kept = [None if row in bad else value for row, value in enumerate(values)]
+                    columns[name] = _arrow_array(pa, kept)
+            except (pa.ArrowException, ValueError, OverflowError) as error:
+                raise Error(
+                    f"{self.path}, lines {self.numbers[0]} to {self.numbers[-1]}: no Parquet type "
+                    f"holds every value of column {name} ({error}). Write JSON Lines instead"
+                ) from None
+        return pa.table(columns)
+
+
+def join_objects(text: str, members: str) -> str:
+    """The JSON object `text`, with more members."""
+    body = text[:-1].rstrip()
+    return f"{body}{', ' if members and body != '{' else ''}{members}}}"
+
+
+def _unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    if len(found := dict(pairs)) != len(pairs):
+        raise ValueError("a key appears twice")
+    return found
+
+
+_DECODE = json.JSONDecoder(object_pairs_hook=_unique).decode
+_ENCODE = json.JSONEncoder(ensure_ascii=False).encode
+
+
+def _parse(line: str, plain: bool) -> Any:
+    try:
+        line.isascii() or line.encode()
+    except UnicodeError:
+        raise ValueError("is not UTF-8: save the file as UTF-8") from None
+    if "\0" in line:
+        raise ValueError("has a NUL character: save the file as UTF-8")
+    if plain:
+        return {TEXT: line}
+    try:
+        return _DECODE(line.strip())
+    except json.JSONDecodeError as error:
+        problem = f"{error.msg} at character {error.colno}"
+    except RecursionError:
+        problem = "it nests too deeply"
+    except ValueError as error:
+        problem = str(error)
+    raise ValueError(f"expected one whole JSON value on each line: {problem}")
+
+
+def _misfit(item: Any, blank: Any, shape: Shape) -> str:
+    if item is None:
+        return "has a null in it"
+    within = f"expected shape {show(shape)}, " if list in (type(item), type(blank)) else ""
+    return f"{within}got {_KINDS[type(item)]} where {_KINDS[type(blank)]} belongs"
+
+
+def _numbers(items: list[Any], dtype: np.dtype) -> tuple[np.ndarray, np.ndarray]:
+    """The numbers, unrounded if `dtype` is whole, and where those are that no array holds."""
+    numbers = np.array(items)
+    whole = dtype.kind in "iu"
+    rounded = whole and numbers.dtype.kind == "f" and (np.abs(numbers) >= 2**53).any()
+    if numbers.dtype.kind != "O" and not rounded:
+        return numbers, np.empty(0, np.int64)
+    numbers, wrong = np.zeros(len(items), dtype if whole else np.float64), []
+    for at, item in enumerate(items):
+        try:
+            numbers[at] = item
+            if whole and int(numbers[at]) != item:
+                wrong.append(at)
+        except (OverflowError, ValueError):
+            wrong.append(at)
+    return numbers, np.array(wrong, np.int64)
+
+
+def _arrow_array(pa: Any, values: list[Any]) -> Any:
+    pending = [(values, 0)]
+    while pending:
+        items, depth = pending.pop()
+        kinds = set(map(type, items))
+        if depth > MAX_DEPTH:
+            raise ValueError(f"it nests more than {MAX_DEPTH} deep")
+        if bool in kinds and float in kinds:  # Arrow would make 1.0 of true.
+            raise ValueError("it mixes true or false with numbers")
+        if list in kinds:
+            lists = (item for item in items if type(item) is list)
+            pending.append((list(chain.from_iterable(lists)), depth + 1))
+        if dict in kinds:
+            members: dict[str, list[Any]] = {}
+            for item in items:
+                for key, member in item.items() if type(item) is dict else ():
+                    members.setdefault(key, []).append(member)
+            pending += [(member, depth + 1) for member in members.values()]
+    return pa.array(values)
+
+
+@contextmanager
+def _open_text(path: str) -> Iterator[io.TextIOWrapper]:
+    """UTF-8 or, as Windows tools write it, UTF-16, either of them perhaps gzipped."""
+    try:
+        with ExitStack() as stack:
+            raw: Any = (
+                sys.stdin.buffer if path == "-" else stack.enter_context(Path(path).open("rb"))
+            )
+            if raw.peek(2)[:2] == b"\x1f\x8b":
+                raw = gzip.GzipFile(fileobj=raw)
+            if (start := raw.peek(4)[:4]) == b"PAR1":
+                raise Error(f"cannot read {path}: Parquet cannot come gzipped or through a pipe")
+            wide = start[:2] in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
+            # Bytes that are not UTF-8 are let through, so that their line can be named.
+            yield io.TextIOWrapper(raw, "utf-16" if wide else "utf-8-sig", "surrogateescape")
+    except OSError as error:
+        raise Error(f"cannot read {path}: {error.strerror or error}") from None
+    except (UnicodeError, EOFError, zlib.error) as error:
+        raise Error(f"cannot read {path}: {error}") from None

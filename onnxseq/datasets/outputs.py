@@ -1,0 +1,96 @@
+"""Cutting a batch's outputs into rows, and pooling their steps."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+import numpy as np
+
+from onnxseq.datasets.batches import Batch
+from onnxseq.datasets.cells import Cells, Shape, flattened_axes
+from onnxseq.errors import Error
+from onnxseq.runtime.signature import Port
+
+POOLS = ("mean", "max", "first", "last")
+
+
+@dataclass(frozen=True)
+class Output:
+    port: Port
+    column: str
+    shape: Shape | None  # of a row, before pooling; None if not even its rank is known
+    batch_axis: int | None  # None if rows run one by one, and each gets the whole output
+    time_axis: int | None = None  # in `shape`
+    per_step: bool = False  # whether that axis has one entry for each step of the input
+    pool: str | None = None
+    normalize: bool = False
+
+    @property
+    def row_shape(self) -> Shape | None:
+        if self.shape is None or not self.pool:
+            return self.shape
+        return tuple(size for axis, size in enumerate(self.shape) if axis != self.time_axis)
+
+    @property
+    def dtype(self) -> np.dtype:
+        dtype = np.dtype(self.port.dtype)
+        return np.dtype(np.float32) if self.pool == "mean" and dtype.kind != "f" else dtype
+
+    def no_rows(self) -> Cells:
+        shape = self.row_shape or ()
+        axes = flattened_axes(shape)
+        values = np.empty([0, *(size or 0 for size in shape[axes:])], self.dtype)
+        return Cells.of(values, np.empty((0, axes), np.int64))
+
+    def cut(self, results: Mapping[str, np.ndarray], batch: Batch) -> Cells:
+        values, lengths = self._sequences(results, batch)
+        if self.pool and lengths is not None:
+            values, lengths = _pool(self.pool, values.astype(self.dtype, copy=False), lengths), None
+        if self.normalize:
+            norms = np.sqrt(np.square(values, dtype=np.float64).sum(-1, keepdims=True))
+            with np.errstate(invalid="ignore"):
+                values = (values / np.where(norms == 0, 1, norms)).astype(values.dtype)
+        shapes = np.empty((len(values), 0), np.int64) if lengths is None else lengths[:, np.newaxis]
+        if len(shapes) != batch.rows:
+            raise Error(f"output {self.port.name} has {len(shapes)} rows for {batch.rows} given")
+        shape = self.row_shape
+        axes = values.ndim - 1 + shapes.shape[1] if shape is None else flattened_axes(shape)
+        cells = Cells.of(values, shapes).flatten_to(axes)
+        if shape is not None and cells.values.shape[1:] != shape[axes:]:
+            got = list(results[self.port.name].shape)
+            raise Error(f"output {self.port.name} is declared as {self.port}, but came as {got}")
+        return cells
+
+    def _sequences(
+        self, results: Mapping[str, np.ndarray], batch: Batch
+    ) -> tuple[np.ndarray, np.ndarray | None]:
+        """The steps end to end and their lengths, or else `[rows, ...]` and None."""
+        y = np.asarray(results[self.port.name])
+        if self.port.ragged:
+            return y, results[self.port.lengths]
+        y = y[np.newaxis] if self.batch_axis is None else np.moveaxis(y, self.batch_axis, 0)
+        if self.time_axis is None or not (self.pool or (batch.padded_here and self.per_step)):
+            return y, None
+        y = np.moveaxis(y, self.time_axis + 1, 1)
+        real = np.ones(y.shape[:2], bool)
+        if self.per_step and batch.real is not None:
+            steps = min(y.shape[1], batch.real.shape[1])
+            real[:, :steps], real[:, steps:] = batch.real[:, :steps], False
+        return y[real], real.sum(axis=1)
+
+
+def _pool(how: str, values: np.ndarray, lengths: np.ndarray) -> np.ndarray:
+    """An empty sequence gives zeros."""
+    pooled = np.zeros((len(lengths), *values.shape[1:]), values.dtype)
+    filled = lengths > 0
+    stops, counts = np.cumsum(lengths)[filled], lengths[filled]
+    if how in ("first", "last"):
+        pooled[filled] = values[stops - counts if how == "first" else stops - 1]
+    elif how == "max":
+        pooled[filled] = np.maximum.reduceat(values, stops - counts)
+    else:
+        with np.errstate(invalid="ignore"):
+            sums = np.add.reduceat(values, stops - counts, dtype=np.float64)
+        pooled[filled] = sums / counts.reshape(-1, *[1] * (values.ndim - 1))
+    return pooled

@@ -1,0 +1,163 @@
+"""Reading Parquet, a few pages at a time."""
+
+from __future__ import annotations
+
+import base64
+import json
+from collections.abc import Collection, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from onnxseq.arrow_lists import Unnested, import_arrow, unnest
+from onnxseq.datasets.cells import Cells, Faults, Shape, as_type, assemble, show
+from onnxseq.datasets.chunks import MOST_BYTES, MOST_ROWS
+from onnxseq.errors import Error, InputError
+from onnxseq.extras import require
+
+
+def import_parquet() -> Any:
+    return require("pyarrow.parquet", "arrow", "Parquet")
+
+
+def count_rows(path: str) -> int:
+    with _open(path) as file:
+        return file.metadata.num_rows
+
+
+def read_parquet(path: str, constants: Mapping[str, Any] = {}) -> Iterator[Rows]:
+    """Chunks of the file. One without rows gives an empty chunk, which still has its columns."""
+    pa = import_arrow("Parquet")
+    with _open(path) as file:
+        schema = file.schema_arrow
+        if len(set(schema.names)) != len(schema.names):
+            raise Error(f"{path} has two columns of one name: {', '.join(schema.names)}")
+        first = 0
+        for batches in _batches(file):
+            table = pa.Table.from_batches(batches, schema)
+            for name, value in constants.items():
+                if name not in schema.names:
+                    column = pa.repeat(pa.scalar(value, pa.string()), len(table))
+                    table = table.append_column(name, column)
+            yield Rows(path, table, first)
+            first += len(table)
+
+
+@dataclass
+class Rows:
+    path: str
+    table: Any
+    first: int
+
+    def __len__(self) -> int:
+        return len(self.table)
+
+    def __getitem__(self, rows: slice) -> Rows:
+        return Rows(self.path, self.table[rows], self.first + (rows.start or 0))
+
+    def place(self, row: int) -> tuple[str, int]:
+        return "row", self.first + row
+
+    def size(self, columns: Collection[str]) -> int:
+        return sum(self.table[name].nbytes for name in self.names() if name in columns) // 4
+
+    def names(self) -> list[str]:
+        return self.table.column_names
+
+    def has_bare_rows(self) -> bool:
+        return False
+
+    def unreadable(self) -> Faults:
+        return {}
+
+    def depth(self, column: str, bare: bool) -> int | None:
+        return len(self._unnest(column).levels)
+
+    def cells(
+        self, column: str, bare: bool, shape: Shape, dtype: np.dtype, faults: Faults
+    ) -> Cells:
+        nested = self._unnest(column)
+        is_text = nested.leaves.dtype.kind == "O"
+        # A column of nothing but nulls and empty lists is written without a type.
+        if len(nested.leaves) == len(nested.nulls.get(len(nested.levels), ())):
+            while len(nested.levels) < len(shape):
+                nested.levels.append(np.zeros(len(nested.leaves), np.int64))
+                nested = nested._replace(leaves=nested.leaves[:0])
+            nested = nested._replace(leaves=np.zeros(len(nested.leaves), dtype))
+            is_text = dtype.kind == "O"
+        if len(nested.levels) != len(shape) or is_text != (dtype.kind == "O"):
+            raise InputError(
+                f"{self.path}, column {column}: expected {'text' if dtype.kind == 'O' else dtype}"
+                f"{f' of shape {show(shape)}' if shape else ''} in each row, got "
+                f"{self.table[column].type}{'. Text needs --tokenizer' if is_text else ''}"
+            )
+        return as_type(assemble(nested, len(self), shape, faults), dtype, faults)
+
+    def _unnest(self, column: str) -> Unnested:
+        if column not in self.names():
+            raise InputError(
+                f"{self.path} lacks column {column}. It has: {', '.join(self.names())}"
+            )
+        try:
+            return unnest(self.table[column])
+        except (InputError, UnicodeError) as error:
+            raise InputError(f"{self.path}, column {column}: {error}") from None
+
+    def as_objects(self) -> list[str]:
+        pa, columns = import_arrow(), []
+        for name, column in zip(self.names(), self.table.columns, strict=True):
+            try:
+                # Python's dates and times hold neither nanoseconds nor every year.
+                is_time = pa.types.is_temporal(column.type)
+                columns.append((column.cast(pa.string()) if is_time else column).to_pylist())
+            except (pa.ArrowException, ValueError, OverflowError) as error:
+                raise Error(
+                    f"{self.path}: JSON cannot hold column {name} ({error}). Write Parquet instead"
+                ) from None
+        encode, names = json.JSONEncoder(ensure_ascii=False, default=_as_text).encode, self.names()
+        return [encode(dict(zip(names, row, strict=True))) for row in zip(*columns, strict=True)]
+
+    def as_table(self, bad: Collection[int]) -> Any:
+        return self.table
+
+
+def _as_text(value: Any) -> str:
+    return base64.b64encode(value).decode() if isinstance(value, bytes) else str(value)
+
+
+def _batches(file: Any) -> Iterator[list[Any]]:
+    """Huge row groups are cut, and tiny ones are joined."""
+    pending: list[Any] = []
+    rows = size = 0
+    for index in range(file.num_row_groups):
+        group = file.metadata.row_group(index)
+        most = min(MOST_ROWS, 1 + MOST_BYTES * group.num_rows // (1 + group.total_byte_size))
+        for batch in file.iter_batches(most, [index], use_threads=False):
+            if pending and (rows + len(batch) > MOST_ROWS or size + batch.nbytes > MOST_BYTES):
+                yield pending
+                pending, rows, size = [], 0, 0
+            pending.append(batch)
+            rows, size = rows + len(batch), size + batch.nbytes
+    yield pending
+
+
+@contextmanager
+def _open(path: str) -> Iterator[Any]:
+    pa, parquet = import_arrow("Parquet"), import_parquet()
+    try:
+        # pyarrow gets a file, since it would take some paths for addresses.
+        with Path(path).open("rb") as file:
+            # Spark's timestamps are in microseconds, and as nanoseconds the year 9999 overflows.
+            yield parquet.ParquetFile(
+                file,
+                buffer_size=2**20,
+                pre_buffer=False,
+                coerce_int96_timestamp_unit="us",
+                page_checksum_verification=True,
+            )
+    except (OSError, pa.ArrowException, UnicodeError) as error:
+        cause = getattr(error, "strerror", None) or " ".join(str(error).split())
+        raise Error(f"cannot read {path} as Parquet: {cause}") from None

@@ -1,0 +1,133 @@
+"""Writing Parquet. Chunks travel as Arrow streams, which cost only a copy."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+from itertools import chain
+from typing import Any, BinaryIO
+
+import numpy as np
+
+from onnxseq.arrow_lists import from_numpy, import_arrow
+from onnxseq.datasets.formats import Replay, Scored
+from onnxseq.datasets.parquet import import_parquet
+from onnxseq.errors import Error
+
+_GROUP_BYTES = 16 * 2**20
+_RESULTS = b"onnxseq.results"  # in a chunk's metadata: how many of its columns, the last ones
+# Spark would take these for the schema, and not see the new columns.
+_STALE_METADATA = (b"org.apache.spark.sql.parquet.row.metadata", b"parquet.avro.schema", _RESULTS)
+
+
+class Parquet:
+    def __init__(self) -> None:
+        import_parquet()
+
+    def encode(self, scored: Scored) -> bytes:
+        pa, count = import_arrow(), len(scored.chunk)
+        bad = np.ones(count, bool)
+        bad[scored.good] = False
+        table = scored.chunk.as_table(set(np.flatnonzero(bad).tolist()))
+        fields, columns = list(table.schema), table.columns
+        for name, cells in scored.results.items():
+            column = from_numpy(cells.values, cells.levels())
+            if bad.any():
+                column = column.take(pa.array(np.cumsum(~bad) - 1, mask=bad))
+            fields.append(pa.field(name, column.type))
+            columns.append(column)
+        metadata = (table.schema.metadata or {}) | {_RESULTS: str(len(scored.results))}
+        schema, content = pa.schema(fields, metadata), pa.BufferOutputStream()
+        with pa.ipc.new_stream(content, schema) as stream:
+            stream.write_table(pa.Table.from_arrays(columns, schema=schema))
+        return content.getvalue().to_pybytes()
+
+    def write(self, file: BinaryIO, parts: Iterable[bytes], replay: Replay) -> None:
+        """Writes as the parts come. If a later one widens the schema, all are written again."""
+        pa, tables = import_arrow(), map(_decode, parts)
+        first = next(tables)
+        wider = []
+
+        def while_they_fit() -> Iterator[Any]:
+            for table in tables:
+                if not (schema := _unify(first.schema, table.schema)).equals(first.schema):
+                    wider.append(schema)
+                    return
+                yield table
+
+        try:
+            _write(file, first.schema, chain([first], while_they_fit()))
+            if wider:
+                schema = wider[0]
+                for table in tables:
+                    schema = _unify(schema, table.schema)
+                file.seek(0)
+                file.truncate()
+                _write(file, schema, map(_decode, replay()))
+        except (pa.ArrowInvalid, pa.ArrowTypeError, pa.ArrowNotImplementedError) as error:
+            raise Error(
+                f"the rows do not fit one Parquet schema ({error}). Write JSON Lines instead"
+            ) from None
+
+
+def _decode(part: bytes) -> Any:
+    return import_arrow().ipc.open_stream(part).read_all()
+
+
+def _unify(schema: Any, other: Any) -> Any:
+    """A schema for both, with the results last."""
+    if schema.equals(other):
+        return schema
+    merged = import_arrow().unify_schemas([schema, other], promote_options="permissive")
+    shared, results = set(schema.names) & set(other.names), _results(schema)
+    fields = [field if field.name in shared else field.with_nullable(True) for field in merged]
+    return import_arrow().schema(sorted(fields, key=lambda f: f.name in results), schema.metadata)
+
+
+def _results(schema: Any) -> list[str]:
+    return schema.names[-int(schema.metadata[_RESULTS]) :]
+
+
+def _write(file: BinaryIO, schema: Any, tables: Iterable[Any]) -> None:
+    pa, parquet, results = import_arrow(), import_parquet(), _results(schema)
+    kept = {key: value for key, value in schema.metadata.items() if key not in _STALE_METADATA}
+    schema = schema.with_metadata(kept)
+    # Floats from a model neither repeat nor compress, and trying triples the time to write them.
+    floats = [f for f in schema if f.name in results and pa.types.is_floating(_leaf(f.type))]
+    plain = set(_paths(pa.schema(floats)))
+    others = [path for path in _paths(schema) if path not in plain]
+    with parquet.ParquetWriter(
+        file,
+        schema,
+        use_dictionary=others,
+        write_statistics=others,
+        compression=dict.fromkeys(others, "snappy") | dict.fromkeys(plain, "none"),
+        write_batch_size=2**15,
+    ) as writer:
+        group, size = [], 0
+        for table in tables:
+            group.append(_conform(table, schema))
+            if (size := size + table.get_total_buffer_size()) >= _GROUP_BYTES:
+                writer.write_table(pa.concat_tables(group))
+                group, size = [], 0
+        if group:
+            writer.write_table(pa.concat_tables(group))
+
+
+def _conform(table: Any, schema: Any) -> Any:
+    """Arrow's casts refuse to change a value."""
+    pa, names = import_arrow(), set(table.column_names)
+    columns = [table[f.name] if f.name in names else pa.nulls(len(table), f.type) for f in schema]
+    columns = [c if c.type == t else c.cast(t) for c, t in zip(columns, schema.types, strict=True)]
+    return pa.Table.from_arrays(columns, schema=schema)
+
+
+def _leaf(kind: Any) -> Any:
+    return _leaf(kind.value_type) if hasattr(kind, "value_type") else kind
+
+
+def _paths(schema: Any) -> list[str]:
+    """The names that Parquet's options use for the innermost columns."""
+    pa, parquet = import_arrow(), import_parquet()
+    parquet.ParquetWriter(content := pa.BufferOutputStream(), schema).close()
+    columns = parquet.read_metadata(pa.BufferReader(content.getvalue())).schema
+    return [columns.column(index).path for index in range(len(columns))]

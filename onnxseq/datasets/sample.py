@@ -1,0 +1,43 @@
+"""The first rows of a data set as one batch, for the commands that take sample inputs."""
+
+from __future__ import annotations
+
+import numpy as np
+import onnx
+
+from onnxseq.datasets import batches
+from onnxseq.datasets.cells import Faults
+from onnxseq.datasets.chunks import BadRow
+from onnxseq.datasets.inputs import DATA, bind_inputs
+from onnxseq.datasets.sources import find_sources, read_chunks
+from onnxseq.errors import Error, InputError
+from onnxseq.runtime.feeds import Feeds
+from onnxseq.runtime.signature import Signature
+
+
+def first_rows(path: str, signature: Signature, most: int) -> Feeds:
+    chunks = read_chunks(find_sources([path], False, lambda note: None))
+    if (chunk := next(filter(len, chunks), None)) is None:
+        raise Error(f"{path} has no rows")
+    chunk = chunk[:most]
+
+    def refuse(column: str | None, faults: Faults) -> None:
+        if faults:
+            row = min(faults)
+            raise InputError(str(BadRow(chunk.path, *chunk.place(row), column, faults[row])))
+
+    refuse(None, chunk.unreadable())
+    # Without the graph, masks and lengths are known by their names.
+    inputs = bind_inputs(onnx.ModelProto(), signature, chunk, {}, False)
+    only_one = sum(x.kind == DATA for x in inputs) == 1
+    columns = {}
+    for x in inputs:
+        if x.column:
+            faults: Faults = {}
+            columns[x.name] = chunk.cells(x.column, only_one, x.shape, x.dtype, faults)
+            refuse(x.column, faults)
+    rows = np.arange(len(chunk) if all(x.takes_batches for x in inputs) else 1)
+    pad = any(x.marks_padding for x in inputs) and all(None not in x.shape[1:] for x in inputs)
+    if not pad:  # Then only rows of one shape fit in a batch.
+        rows = max(batches.split(inputs, columns, rows, batches.SAME_SHAPE, 2**62), key=len)
+    return batches.build(inputs, columns, rows, pad).feeds

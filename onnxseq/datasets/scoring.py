@@ -1,0 +1,197 @@
+"""Scoring one chunk, which is all that a worker does."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+from onnxseq.datasets import batches
+from onnxseq.datasets.cells import Cells, Faults, as_type
+from onnxseq.datasets.chunks import BadRow, Chunk
+from onnxseq.datasets.formats import Format, Scored
+from onnxseq.datasets.inputs import DATA, LENGTHS, TYPES, Input
+from onnxseq.datasets.plan import Plan
+from onnxseq.errors import Error, InputError
+from onnxseq.runtime.runner import Runner
+
+
+class Part(NamedTuple):
+    """A chunk with its results, ready to be written."""
+
+    rows: int
+    cut_texts: int
+    bad_rows: list[BadRow]
+    content: bytes
+
+
+class BadRowError(InputError):
+    pass
+
+
+def score(
+    chunk: Chunk,
+    runner: Runner,
+    plan: Plan,
+    form: Format,
+    skip_bad_rows: bool,
+    on_rows: Callable[[int], object] = lambda count: None,
+) -> Part:
+    for output in plan.outputs:
+        if output.column in chunk.names():
+            raise InputError(
+                f"{chunk.path} already has a column {output.column}: "
+                f"name the output's with --column {output.port.name}=COLUMN"
+            )
+    work = _Work(chunk, runner, plan, skip_bad_rows)
+    work.read()
+    rows = np.delete(np.arange(len(chunk)), list(work.bad))
+    done: list[tuple[np.ndarray, list[Cells]]] = []
+    if len(rows):
+        for batch in batches.split(plan.inputs, work.columns, rows, plan.sharing, plan.batch_steps):
+            done += work.run(batch)
+            on_rows(len(batch))
+    results = {output.column: output.no_rows() for output in plan.outputs}
+    if done:
+        rows = np.concatenate([rows for rows, _ in done])
+        order = np.argsort(rows)
+        for index, name in enumerate(results):
+            results[name] = Cells.join([cells[index] for _, cells in done]).take(order)
+    good = np.delete(np.arange(len(chunk)), list(work.bad))
+    bad_rows = [work.bad[row] for row in sorted(work.bad)]
+    return Part(len(chunk), work.cut_texts, bad_rows, form.encode(Scored(chunk, good, results)))
+
+
+class _Work:
+    def __init__(self, chunk: Chunk, runner: Runner, plan: Plan, skip_bad_rows: bool) -> None:
+        self.chunk, self.runner, self.plan, self.skip_bad_rows = chunk, runner, plan, skip_bad_rows
+        self.columns: dict[str, Cells] = {}
+        self.bad: dict[int, BadRow] = {}
+        self.cut_texts = 0
+
+    def read(self) -> None:
+        if not len(self.chunk):
+            return
+        self._reject(None, self.chunk.unreadable())
+        tokens = self._tokenize() if self.plan.tokenizer else {}
+        for x in self.plan.inputs:
+            faults: Faults = {}
+            if x.column:
+                bare = x.column == self.plan.bare_column
+                cells = self.chunk.cells(x.column, bare, x.shape, x.dtype, faults)
+            elif x.kind in tokens:
+                cells = _in_shape(x, as_type(tokens[x.kind], x.dtype, faults), faults)
+            else:
+                continue
+            self.columns[x.name] = cells
+            self._reject(self._column(x), self._check(x, cells) | faults)
+        for x in self.plan.inputs:
+            self._reject(self._column(x), self._compare_steps(x))
+        self._stop_if_bad()
+
+    def run(self, rows: np.ndarray) -> Iterator[tuple[np.ndarray, list[Cells]]]:
+        """A batch that fails is halved until the rows at fault are alone."""
+        plan = self.plan
+        batch = batches.build(plan.inputs, self.columns, rows, plan.sharing == batches.PADDED)
+        try:
+            results = self.runner.run_all(batch.feeds)
+        except Error as error:
+            problem = str(error)
+        else:
+            named = dict(zip(self.runner.output_names, results, strict=True))
+            yield rows, [output.cut(named, batch) for output in plan.outputs]
+            return
+        if len(rows) > 1:
+            for half in np.array_split(rows, 2):
+                yield from self.run(half)
+            return
+        column, problem = self._blame(rows, problem)
+        self._reject(column, {int(rows[0]): problem})
+        self._stop_if_bad()
+
+    def _tokenize(self) -> dict[str, Cells]:
+        plan, columns = self.plan, []
+        assert plan.tokenizer is not None
+        for name in plan.texts:
+            faults: Faults = {}
+            cells = self.chunk.cells(name, name == plan.bare_column, (), np.dtype(object), faults)
+            texts = np.full(len(self.chunk), "", object)
+            texts[np.diff(cells.offsets) > 0] = cells.values
+            for row in [row for row, text in enumerate(texts) if not text.isascii()]:
+                try:
+                    texts[row].encode()
+                except UnicodeError:  # JSON can spell half of a surrogate pair.
+                    texts[row], faults[row] = "", "is not valid Unicode"
+            self._reject(name, faults)
+            columns.append(texts.tolist())
+        given = list(zip(*columns, strict=True)) if columns[1:] else columns[0]
+        ids, types, self.cut_texts = plan.tokenizer.encode(given)
+        return {DATA: ids, TYPES: types}
+
+    def _check(self, x: Input, cells: Cells) -> Faults:
+        faults = {}
+        if x.no_negatives or (x.kind == LENGTHS and x.lead):
+            what = "a length" if x.kind == LENGTHS else "an id"
+            faults = cells.faults(cells.values < 0, f"has {what} below zero, {{}}")
+        if x.capacity:
+            hint = f": cut it with --max-tokens {x.capacity}" if self.plan.tokenizer else ""
+            for row in np.flatnonzero(cells.shapes[:, 0] > x.capacity).tolist():
+                steps = cells.shapes[row, 0]
+                faults[row] = f"has {steps} steps, and the model takes {x.capacity}{hint}"
+        return faults
+
+    def _compare_steps(self, x: Input) -> Faults:
+        """Padding or broadcasting would hide that two inputs of one row differ in length."""
+        inputs = self.plan.inputs
+        lead = next((other for other in inputs if other.name == x.lead), None)
+        if lead is None and self.plan.sharing == batches.PADDED:
+            lead = next(other for other in inputs if other.kind == DATA and other.has_steps)
+        if lead is None or x.name not in self.columns or not (x.has_steps or x.kind == LENGTHS):
+            return {}
+        cells, steps = self.columns[x.name], batches.count_steps(lead, self.columns[lead.name])
+        if x.kind == LENGTHS:
+            own = np.zeros_like(steps)
+            own[np.diff(cells.offsets) > 0] = cells.values
+            wrong = own > steps
+        else:
+            wrong = (own := batches.count_steps(x, cells)) != steps
+        return {
+            row: f"has {own[row]} steps, but {self._column(lead)} has {steps[row]}"
+            for row in np.flatnonzero(wrong).tolist()
+        }
+
+    def _blame(self, row: np.ndarray, problem: str) -> tuple[str | None, str]:
+        """The model does not know about columns, and other people's do not explain themselves."""
+        for x in self.plan.inputs:
+            if x.name in self.columns and x.id_limit:
+                ids = self.columns[x.name].take(row).values
+                if (wrong := ids[(ids < 0) | (ids >= x.id_limit)]).size:
+                    if not self.runner.signature.built_here:
+                        problem = f"expected ids from 0 to {x.id_limit - 1}, got {wrong[0]}"
+                    return self._column(x), problem
+        if self.plan.tokenizer:
+            problem += ". If the text is too long for the model, cut it with --max-tokens"
+        return ", ".join(dict.fromkeys(self.plan.columns)), problem
+
+    def _column(self, x: Input) -> str:
+        return x.column or ", ".join(self.plan.texts)
+
+    def _reject(self, column: str | None, faults: Faults) -> None:
+        for row, problem in faults.items():
+            if row not in self.bad:
+                self.bad[row] = BadRow(self.chunk.path, *self.chunk.place(row), column, problem)
+
+    def _stop_if_bad(self) -> None:
+        if self.bad and not self.skip_bad_rows:
+            raise BadRowError(str(self.bad[min(self.bad)]))
+
+
+def _in_shape(x: Input, tokens: Cells, faults: Faults) -> Cells:
+    """A model with fixed steps and no mask takes only texts of just that length."""
+    if x.has_steps:
+        return tokens
+    steps, lengths = x.shape[0] or 0, tokens.shapes[:, 0]
+    for row in np.flatnonzero(lengths != steps).tolist():
+        faults[row] = f"has {lengths[row]} tokens, and the model takes {steps} with no mask"
+    return tokens
