@@ -1,6 +1,7 @@
 #include "ort/boundary.h"
 
 #include <algorithm>
+#include <cstring>
 #include <exception>
 #include <mutex>
 #include <thread>
@@ -27,9 +28,13 @@ Tensor read_tensor(const abi::Api& api, const abi::Value* value) {
   return tensor;
 }
 
-bool failed(const abi::Api& api, abi::Status* status) {
-  if (status) api.ReleaseStatus(status);
-  return status != nullptr;
+// Only onnxruntime's message tells a missing attribute from one of another type.
+bool is_missing(const abi::Api& api, abi::Status* status, const char* name, const char* kind) {
+  if (!status) return false;
+  const bool mistyped = std::strstr(api.GetErrorMessage(status), "type don't match");
+  api.ReleaseStatus(status);
+  if (mistyped) throw std::runtime_error(std::string("onnxseq: ") + name + " must be " + kind);
+  return true;
 }
 
 Size processors() {
@@ -62,12 +67,14 @@ bool Tensor::is_floats(std::initializer_list<int64_t> sizes) const {
 
 int64_t Node::integer(const char* name, int64_t fallback) const {
   int64_t value = 0;
-  return failed(api_, api_.KernelInfoGetAttribute_int64(info_, name, &value)) ? fallback : value;
+  abi::Status* status = api_.KernelInfoGetAttribute_int64(info_, name, &value);
+  return is_missing(api_, status, name, "an integer") ? fallback : value;
 }
 
 std::string Node::text(const char* name, const char* fallback) const {
   size_t size = 0;
-  if (failed(api_, api_.KernelInfoGetAttribute_string(info_, name, nullptr, &size))) return fallback;
+  abi::Status* status = api_.KernelInfoGetAttribute_string(info_, name, nullptr, &size);
+  if (is_missing(api_, status, name, "a string")) return fallback;
   std::string value(size, '\0');
   throw_on_error(api_, api_.KernelInfoGetAttribute_string(info_, name, value.data(), &size));
   value.pop_back();
