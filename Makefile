@@ -1,20 +1,24 @@
-# Every target sets up what it needs, in .venv and build/.
+# Every target sets up what it needs, in .venv and build/. docs/developing.md describes them.
 PYTHON ?= python3
 BIN := .venv/bin
-PIP := $(BIN)/pip install --quiet
-ORT_HEADERS := build/onnxruntime/include/onnxruntime/core/session
+PYTEST := $(BIN)/pytest -q -n auto --dist worksteal
+# Python compiles the few modules that get imported, once. pip would compile them all.
+PIP := $(BIN)/pip install --quiet --no-compile
+unexport PYTHONDONTWRITEBYTECODE
+NATIVE := $(shell find native -type f)
 
 .PHONY: demo test test-outside test-downloads lint bench docs models
 
 demo: .venv/.package
 	$(BIN)/python benchmarks/demo.py $(TEXT)
 
-test: .venv/.test
-	$(BIN)/pytest -q -n auto --maxprocesses 8 -m "not (outside or slow or downloads)"
+include .ci/outside.mk .ci/versions.mk
 
-# Also needs Node, and micromamba to fetch onnxruntime's header.
-test-outside: .venv/.test .venv/.outside tests/programs/node_modules $(ORT_HEADERS)
-	ORT_INCLUDE=$(abspath $(ORT_HEADERS)) $(BIN)/pytest -q -n auto --maxprocesses 4 -m "outside or slow"
+test: .venv/.test
+	$(PYTEST) --maxprocesses 8 -m "not (outside or slow or downloads)"
+
+test-outside: .venv/.test .venv/.outside programs build/wheel
+	$(PYTEST) --maxprocesses 4 -m "outside or slow"
 
 # Packs real models, which come to several gigabytes.
 test-downloads: .venv/.test
@@ -28,12 +32,7 @@ lint: .venv/.lint .venv/.test
 	$(BIN)/lint-imports --no-logo
 
 bench: .venv/.test .venv/.bench
-	$(BIN)/python benchmarks/packing.py $(TEXT) --chart docs/packing.svg
-	$(BIN)/python benchmarks/recurrent.py
-	$(BIN)/python benchmarks/movement.py
-	$(BIN)/python benchmarks/training.py
-	$(BIN)/python benchmarks/torch_tagger.py
-	$(BIN)/python benchmarks/saved_models.py
+	$(BIN)/python benchmarks/report.py $(TEXT)
 
 docs: .venv/.package
 	$(BIN)/python tests/generated_docs.py
@@ -46,18 +45,10 @@ models: .venv/.package
 	$(PIP) "pip>=25.1"
 	touch $@
 
-.venv/.package: .venv/.created pyproject.toml $(shell find native -type f)
+.venv/.package: .venv/.created pyproject.toml $(NATIVE)
 	$(PIP) --editable . --config-settings cmake.define.ONNXSEQ_WERROR=$(if $(CI),ON,OFF)
 	touch $@
 
 .venv/.test .venv/.outside .venv/.lint .venv/.bench: .venv/.%: .venv/.package
 	$(PIP) --group $*
 	touch $@
-
-tests/programs/node_modules: tests/programs/package.json
-	cd tests/programs && npm install --no-audit --no-fund --no-package-lock
-	touch $@
-
-$(ORT_HEADERS):
-	micromamba create --yes --quiet --prefix $(abspath build/onnxruntime) --channel conda-forge \
-		--no-deps "onnxruntime-cpp=1.24.2=*_cpu"

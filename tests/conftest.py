@@ -1,3 +1,4 @@
+import gc
 import os
 
 # The suite runs one process per core, so more threads would only get in each other's way.
@@ -5,6 +6,7 @@ os.environ.setdefault("OMP_NUM_THREADS", "1")
 os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 
 import numpy as np
+import onnxruntime
 import pytest
 from hypothesis import HealthCheck, settings
 from support import BACKENDS
@@ -20,6 +22,21 @@ settings.register_profile(
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("quick")
+
+
+def _without_spinning(options, create=onnxruntime.SessionOptions.__init__):
+    """An idle pool spins, on the core that another test is using."""
+    create(options)
+    options.add_session_config_entry("session.intra_op.allow_spinning", "0")
+
+
+onnxruntime.SessionOptions.__init__ = _without_spinning
+# Graphs are many small objects, and each full collection also walks all of PyTorch.
+gc.set_threshold(50_000)
+
+
+def pytest_collection_finish():
+    gc.freeze()
 
 
 @pytest.fixture(params=BACKENDS)

@@ -14,7 +14,8 @@ import onnxseq
 from onnxseq.ops.emit import emit, finish, new_builder
 
 ROOT = Path(__file__).parent.parent
-BACKENDS = ("reference", "extensions", "portable", "native")
+HAS_EXTENSIONS = sys.version_info < (3, 14)  # onnxruntime-extensions has no later wheel.
+BACKENDS = ("reference", *["extensions"] * HAS_EXTENSIONS, "portable", "native")
 DTYPES = ("float32", "float64", "int32", "int64", "bool")
 
 

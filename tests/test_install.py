@@ -6,7 +6,7 @@ import sys
 import sysconfig
 
 import pytest
-from support import ROOT, run_program
+from support import ROOT, need, run_program
 
 pytestmark = pytest.mark.outside
 PIP = (sys.executable, "-m", "pip", "--quiet")
@@ -33,14 +33,16 @@ def install_and_use(requirement, folder, **environment):
 
 
 def test_from_a_wheel(tmp_path):
-    run_program(*PIP, "wheel", "--no-deps", "--wheel-dir", tmp_path, ROOT)
-    backend, info = install_and_use(next(tmp_path.glob("*.whl")), tmp_path)
+    wheel = next((ROOT / "build" / "wheel").glob("*.whl"), None)
+    need(wheel, "the wheel that `make test-outside` builds")
+    backend, info = install_and_use(wheel, tmp_path)
     assert backend == "native"
     assert str(tmp_path) in info
 
 
 def test_from_a_git_url(tmp_path):
-    assert install_and_use(f"git+{ROOT.as_uri()}", tmp_path)[0] == "native"
+    quickly = {"SKBUILD_CMAKE_BUILD_TYPE": "Debug"}  # The wheel has been through the optimiser.
+    assert install_and_use(f"git+{ROOT.as_uri()}", tmp_path, **quickly)[0] == "native"
 
 
 def test_without_a_compiler(tmp_path):

@@ -31,7 +31,9 @@ def test_each_instruction_set(limit, monkeypatch):
 
 def test_an_unknown_instruction_set_is_an_error(monkeypatch):
     monkeypatch.setenv("ONNXSEQ_MAX_ISA", "avx9")
-    with pytest.raises(onnxseq.Error, match="ONNXSEQ_MAX_ISA must be avx512vnni, avx512, avx2 or baseline"):
+    with pytest.raises(
+        onnxseq.Error, match="ONNXSEQ_MAX_ISA must be avx512vnni, avx512, avx2 or baseline"
+    ):
         onnxseq.Session(onnxseq.export(nn.Tanh(), (np.ones(1),)))
 
 

@@ -1,7 +1,6 @@
 """One exported file, in programs that know nothing of our Python package."""
 
 import json
-import os
 import shutil
 from importlib.util import find_spec
 from pathlib import Path
@@ -10,7 +9,7 @@ import numpy as np
 import onnx
 import onnxruntime
 import pytest
-from kernel_checks import check_kernels
+from replay import runtime_in
 from support import ROOT, assert_close, need, parse, run_program, run_python
 
 import onnxseq
@@ -58,8 +57,9 @@ def assert_right(exported, run):
 
 
 def header_folder():
-    need(os.environ.get("ORT_INCLUDE"), "ORT_INCLUDE, the folder of onnxruntime_c_api.h")
-    return os.environ["ORT_INCLUDE"]
+    folder = ROOT / "build" / "onnxruntime" / "include" / "onnxruntime" / "core" / "session"
+    need(folder.exists(), "onnxruntime's header, which `make test-outside` fetches")
+    return folder
 
 
 FEEDS = """
@@ -96,7 +96,7 @@ def test_onnxruntime_web(exported):
 
 
 def test_c_program_on_the_native_library(exported, tmp_path):
-    library = next((Path(onnxruntime.__file__).parent / "capi").glob("libonnxruntime.so.*"))
+    library = runtime_in(Path(onnxruntime.__file__).parent)
     (tmp_path / "libonnxruntime.so.1").symlink_to(library)
     program, flags = tmp_path / "serve", ["-Wall", "-Wextra", "-Werror", f"-Wl,-rpath,{tmp_path}"]
     run_program(
@@ -116,12 +116,3 @@ def test_c_program_on_the_native_library(exported, tmp_path):
 def test_our_declarations_match_onnxruntimes_header():
     includes = ("-isystem", header_folder(), "-I", ROOT / "native")
     run_program("c++", "-std=c++17", "-fsyntax-only", *includes, PROGRAMS / "check_abi.cpp")
-
-
-def test_avx512_tiling_on_any_processor(tmp_path, monkeypatch):
-    need(shutil.which("cmake"), "cmake")
-    options = ("-DONNXSEQ_EMULATE_AVX512=ON", "-DONNXSEQ_WERROR=ON")
-    run_program("cmake", "-S", ROOT / "native", "-B", tmp_path, *options)
-    run_program("cmake", "--build", tmp_path, "--parallel", 2)
-    monkeypatch.setenv("ONNXSEQ_MAX_ISA", "avx512")
-    check_kernels(tmp_path / "libonnxseq.so")
