@@ -1,6 +1,7 @@
 #include "kernels/matrix.h"
 
 #include <algorithm>
+#include <numeric>
 
 namespace onnxseq {
 namespace {
@@ -21,6 +22,7 @@ bool has_headroom(const int8_t* weights, Size depth) {
 
 Matrix::Matrix(const Microkernels& micro, Size blocks, Size block_size, Size depth)
     : micro_(&micro),
+      blocks_(blocks),
       block_size_(block_size),
       padded_(round_up(block_size, micro.lanes)),
       columns_(blocks * padded_),
@@ -34,15 +36,13 @@ void Matrix::add_bias(Size block, const float* values) {
 PackedMatrix::PackedMatrix(const Microkernels& micro, Size blocks, Size block_size, Size depth)
     : Matrix(micro, blocks, block_size, depth), values_(columns_ * depth) {}
 
-PackedMatrix::PackedMatrix(const Microkernels& micro, const float* source, Size blocks,
-                           Size block_size, Size depth)
-    : PackedMatrix(micro, blocks, block_size, depth) {
-  const Size lanes = micro.lanes;
-  for (Size block = 0; block < blocks; ++block) {
-    for (Size index = 0; index < block_size; index += lanes) {
-      micro.transpose(source + (block * block_size + index) * depth,
-                      std::min(lanes, block_size - index), depth,
-                      values_.data() + (block * padded_ + index) * depth);
+PackedMatrix::PackedMatrix(const Microkernels& micro, const SourceRows<float>& source)
+    : PackedMatrix(micro, source.blocks, source.block_size, source.depth) {
+  for (Size block = 0; block < source.blocks; ++block) {
+    for (Size row = 0; row < block_size_; row += micro.lanes) {
+      micro.transpose(source.data + source.index(block, row) * depth_,
+                      std::min(micro.lanes, block_size_ - row), depth_,
+                      values_.data() + (block * padded_ + row) * depth_);
     }
   }
 }
@@ -63,24 +63,24 @@ void PackedMatrix::multiply(const float* const* a, Size rows, const float* start
                     out.stride, backwards});
 }
 
-Int8Matrix::Int8Matrix(const Microkernels& micro, const int8_t* source, const float* scales,
-                       Size blocks, Size block_size, Size depth)
-    : Matrix(micro, blocks, block_size, depth),
-      padded_depth_(round_up(depth, std::max<Size>(8, micro.lanes))),
+Int8Matrix::Int8Matrix(const Microkernels& micro, const SourceRows<int8_t>& source,
+                       const float* scales)
+    : Matrix(micro, source.blocks, source.block_size, source.depth),
+      padded_depth_(round_up(depth_, std::max<Size>(8, micro.lanes))),
       values_(columns_ * padded_depth_),
       offsets_(columns_),
       scales_(columns_) {
-  const Size lanes = micro.lanes;
-  for (Size row = 0; row < blocks * block_size; ++row) {
-    const Size column = row / block_size * padded_ + row % block_size, lane = column % lanes;
-    const int8_t* weights = source + row * depth;
-    int8_t* panel = values_.data() + (column - lane) * padded_depth_;
-    for (Size k = 0; k < depth; ++k) {
-      panel[(k / 4 * lanes + lane) * 4 + k % 4] = weights[k];
-      offsets_.data()[column] -= 128 * weights[k];
+  const Size lanes = micro.lanes, depth = depth_;
+  for (Size block = 0; block < source.blocks; ++block) {
+    for (Size row = 0; row < block_size_; ++row) {
+      const Size column = block * padded_ + row, lane = row % lanes;
+      const int8_t* weights = source.data + source.index(block, row) * depth;
+      int8_t* panel = values_.data() + (column - lane) * padded_depth_;
+      for (Size k = 0; k < depth; ++k) panel[(k / 4 * lanes + lane) * 4 + k % 4] = weights[k];
+      offsets_.data()[column] = -128 * std::accumulate(weights, weights + depth, 0);
+      scales_.data()[column] = scales[source.index(block, row)];
+      headroom_ = headroom_ && has_headroom(weights, depth);
     }
-    scales_.data()[column] = scales[row];
-    headroom_ = headroom_ && has_headroom(weights, depth);
   }
 }
 

@@ -11,12 +11,23 @@ struct Rows {
   float* operator[](Size row) const { return data + row * stride; }
 };
 
-// The right-hand side of a product, with a bias. Its columns come in blocks (the gates), each
-// padded to whole vectors.
+// Rows of `depth` weights, in blocks of `block_size` (the gates). Block `first` is put first, and
+// the others follow it in a circle.
+template <typename T>
+struct SourceRows {
+  const T* data;
+  Size blocks, block_size, depth, first = 0;
+
+  Size index(Size block, Size row) const { return (block + first) % blocks * block_size + row; }
+};
+
+// The right-hand side of a product, with a bias. Its columns come in blocks, each padded to whole
+// vectors.
 class Matrix {
  public:
   virtual ~Matrix() = default;
   void add_bias(Size block, const float* values);
+  const float* bias() const { return bias_.data(); }
 
   // out[i] = bias + a[i] * this
   void apply(const float* const* a, Size rows, Rows out, bool backwards = false) const {
@@ -34,7 +45,7 @@ class Matrix {
   Matrix& operator=(Matrix&&) = default;
 
   const Microkernels* micro_ = nullptr;
-  Size block_size_ = 0, padded_ = 0, columns_ = 0, depth_ = 0;
+  Size blocks_ = 0, block_size_ = 0, padded_ = 0, columns_ = 0, depth_ = 0;
 
  private:
   virtual void multiply(const float* const* a, Size rows, const float* start, Size start_stride,
@@ -42,23 +53,23 @@ class Matrix {
   Buffer<float> bias_;
 };
 
-class PackedMatrix final : public Matrix {
+class PackedMatrix : public Matrix {
  public:
   PackedMatrix() = default;
-  // `source` is [blocks * block_size, depth], and its rows become columns.
-  PackedMatrix(const Microkernels& micro, const float* source, Size blocks, Size block_size,
-               Size depth);
+  // The rows of `source` become columns.
+  PackedMatrix(const Microkernels& micro, const SourceRows<float>& source);
 
   // `source` is [depth, columns] as it stands.
   static PackedMatrix of_rows(const Microkernels& micro, const float* source, Size depth,
                               Size columns);
 
+ protected:
+  Buffer<float> values_;
+
  private:
   PackedMatrix(const Microkernels& micro, Size blocks, Size block_size, Size depth);
   void multiply(const float* const* a, Size rows, const float* start, Size start_stride, Rows out,
                 bool backwards) const override;
-
-  Buffer<float> values_;
 };
 
 // Quantises each row that it is applied to by that row's own largest magnitude.
@@ -66,9 +77,8 @@ class Int8Matrix final : public Matrix {
  public:
   static constexpr Size kMaxDepth = 65536;  // No sum can overflow 32 bits.
 
-  // `source` is as for PackedMatrix, and `scales` has an entry for each of its rows.
-  Int8Matrix(const Microkernels& micro, const int8_t* source, const float* scales, Size blocks,
-             Size block_size, Size depth);
+  // The rows of `source` become columns, and `scales` has an entry for each.
+  Int8Matrix(const Microkernels& micro, const SourceRows<int8_t>& source, const float* scales);
 
  private:
   void multiply(const float* const* a, Size rows, const float* start, Size start_stride, Rows out,

@@ -22,7 +22,15 @@ struct Product {
   float* c;
   Size c_stride;
   bool backwards;  // Walks b from its end. Alternating reuses what the last pass left in cache.
+
+  // For a product on a part of b:
+  Size b_depth = depth;   // what each of its panels holds
+  Size blocks = 1;        // `columns` is the width of each block, in b, start and c
+  Size block_stride = 0;  // in columns
 };
+
+// Each block's columns come in slabs of this many vectors: see kernels/state_matrix.h.
+constexpr Size kSlabVectors = 4;
 
 // A row's scale is its largest magnitude over 127, and that is taken to be at least this.
 constexpr float kLeastPeak = 1e-30f;
@@ -47,8 +55,9 @@ struct Int8Product {
   bool backwards;
 };
 
-// In the cell functions, `gates` holds one block of `padded` floats per gate, in ONNX's order,
-// and is activated in place. `h` and `previous` have exactly `hidden` floats, all else `padded`.
+// In the cell functions, `gates` holds one block of `padded` floats per gate, `stride` apart, in
+// ONNX's order, and is activated in place.
+// `h` and `previous` have exactly `hidden` floats, all else `padded`.
 struct Width {
   Size hidden, padded;
 };
@@ -58,6 +67,8 @@ struct Microkernels {
   Size lanes;      // floats in a vector
   Size tile_rows;  // `multiply` is fastest on multiples of this
   void (*multiply)(const Product&);
+  // Sums the depth up to the end of each column's slab, and the rest apart, then adds the two.
+  void (*multiply_halves)(const Product&);
   // These fill one [depth][lanes] panel: from `count` rows of `depth` floats, or `count` columns.
   void (*transpose)(const float* rows, Size count, Size depth, float* panel);
   void (*copy_panel)(const float* columns, Size count, Size stride, Size depth, float* panel);
@@ -68,11 +79,11 @@ struct Microkernels {
   // one over that sum, or 0 if every score is -inf. `count` is a multiple of `lanes`.
   float (*softmax)(float* scores, const float* bias, float scale, Size count);
 
-  void (*lstm_cell)(Width, float* gates, float* cell, float* h);
-  // Activates z and r, and gives r * previous.
-  void (*gru_gates)(Width, float* gates, const float* previous, float* reset_state);
+  void (*lstm_cell)(Width, float* gates, Size stride, float* cell, float* h);
+  // Activates z and r. Unless `reset_state` is null, it gets r * previous.
+  void (*gru_gates)(Width, float* gates, Size stride, const float* previous, float* reset_state);
   // `recurrent` is the candidate's recurrent term, still to be scaled by r if `reset_after`.
-  void (*gru_cell)(Width, float* gates, const float* recurrent, bool reset_after,
+  void (*gru_cell)(Width, float* gates, Size stride, const float* recurrent, bool reset_after,
                    const float* previous, float* h);
   void (*rnn_cell)(Width, const float* gates, bool relu, float* h);
 

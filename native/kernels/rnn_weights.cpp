@@ -1,37 +1,70 @@
 #include "kernels/rnn_weights.h"
 
 namespace onnxseq {
+namespace {
+
+// Which of the gates of W or R go into one matrix, counted over both directions.
+struct Gates {
+  Size start, count, first = 0;
+};
+
+template <typename T>
+SourceRows<T> rows_of(const GateWeights& from, Gates gates, Size hidden, Size depth) {
+  const T* data = static_cast<const T*>(from.data) + gates.start * hidden * depth;
+  return {data, gates.count, hidden, depth, gates.first};
+}
+
+std::unique_ptr<Matrix> pack(const Microkernels& micro, const GateWeights& from, Gates gates,
+                             Size hidden, Size depth) {
+  if (!from.scales) {
+    return std::make_unique<PackedMatrix>(micro, rows_of<float>(from, gates, hidden, depth));
+  }
+  return std::make_unique<Int8Matrix>(micro, rows_of<int8_t>(from, gates, hidden, depth),
+                                      from.scales + gates.start * hidden);
+}
+
+PackedDirection pack_direction(const Microkernels& micro, const RnnOptions& options,
+                               const RnnWeights& weights, Size direction) {
+  const Size gates = options.gates(), hidden = weights.hidden, output = weights.output;
+  const Size start = direction * gates;
+  const bool gru = options.cell == Cell::kGru, resets_first = gru && !options.reset_after;
+  PackedDirection to;
+  to.input = pack(micro, weights.w, {start, gates}, hidden, weights.input);
+
+  const Gates recurrent = resets_first ? Gates{start, 2} : Gates{start, gates, gru ? 2 : 0};
+  if (options.int8 || resets_first || weights.p || hidden < StateMatrix::kLeastSize) {
+    to.recurrent = pack(micro, weights.r, recurrent, hidden, output);
+  } else {
+    auto matrix =
+        std::make_unique<StateMatrix>(micro, rows_of<float>(weights.r, recurrent, hidden, output));
+    to.in_halves = matrix.get();
+    to.recurrent = std::move(matrix);
+  }
+  if (resets_first) to.candidate = pack(micro, weights.r, {start + 2, 1}, hidden, output);
+  if (weights.p) {
+    to.projection = {micro, {weights.p + direction * output * hidden, 1, output, hidden}};
+  }
+
+  for (Size gate = 0; weights.b && gate < gates; ++gate) {
+    const float* input_bias = weights.b + (2 * start + gate) * hidden;
+    const float* recurrent_bias = input_bias + gates * hidden;
+    to.input->add_bias(gate, input_bias);
+    if (gru && gate == 2) {
+      (resets_first ? to.candidate : to.recurrent)->add_bias(0, recurrent_bias);
+    } else {
+      to.input->add_bias(gate, recurrent_bias);
+    }
+  }
+  return to;
+}
+
+}  // namespace
 
 std::vector<PackedDirection> pack_weights(const Microkernels& micro, const RnnOptions& options,
                                           const RnnWeights& weights) {
-  const Size gates = options.gates(), hidden = weights.hidden, output = weights.output;
-  const auto pack = [&](const GateWeights& from, Size first_gate, Size count,
-                        Size depth) -> std::unique_ptr<Matrix> {
-    const Size row = first_gate * hidden;
-    if (!from.scales) {
-      return std::make_unique<PackedMatrix>(micro, from.floats() + row * depth, count, hidden, depth);
-    }
-    return std::make_unique<Int8Matrix>(micro, from.bytes() + row * depth, from.scales + row, count,
-                                        hidden, depth);
-  };
-  const bool gru = options.cell == Cell::kGru;
-  std::vector<PackedDirection> packed(options.directions());
-  for (Size d = 0; d < options.directions(); ++d) {
-    PackedDirection& to = packed[d];
-    to.input = pack(weights.w, d * gates, gates, weights.input);
-    to.recurrent = pack(weights.r, d * gates, gru ? 2 : gates, output);
-    if (gru) to.candidate = pack(weights.r, d * gates + 2, 1, output);
-    if (weights.p) to.projection = {micro, weights.p + d * output * hidden, 1, output, hidden};
-    for (Size gate = 0; weights.b && gate < gates; ++gate) {
-      const float* input_bias = weights.b + (2 * d * gates + gate) * hidden;
-      const float* recurrent_bias = input_bias + gates * hidden;
-      to.input->add_bias(gate, input_bias);
-      if (gru && gate == 2) {
-        to.candidate->add_bias(0, recurrent_bias);
-      } else {
-        to.input->add_bias(gate, recurrent_bias);
-      }
-    }
+  std::vector<PackedDirection> packed;
+  for (Size direction = 0; direction < options.directions(); ++direction) {
+    packed.push_back(pack_direction(micro, options, weights, direction));
   }
   return packed;
 }

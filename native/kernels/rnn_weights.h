@@ -3,7 +3,7 @@
 
 #include <vector>
 
-#include "kernels/matrix.h"
+#include "kernels/state_matrix.h"
 
 namespace onnxseq {
 
@@ -27,8 +27,6 @@ struct RnnOptions {
 struct GateWeights {
   const void* data;
   const float* scales;  // null for floats
-  const float* floats() const { return static_cast<const float*>(data); }
-  const int8_t* bytes() const { return static_cast<const int8_t*>(data); }
 };
 
 // Weights as ONNX lays them out. `b` and `p` may be null.
@@ -41,11 +39,14 @@ struct RnnWeights {
   const float* p;  // [directions, output, hidden]
 };
 
+// A step's gates lie in ONNX's order. Before them, a GRU has its candidate's recurrent term.
 struct PackedDirection {
-  std::unique_ptr<Matrix> input;      // holds every bias that is simply added
-  std::unique_ptr<Matrix> recurrent;  // for a GRU, the z and r gates only
-  std::unique_ptr<Matrix> candidate;  // a GRU's third gate
-  PackedMatrix projection;            // a projected LSTM's
+  std::unique_ptr<Matrix> input;  // holds every bias that is simply added
+  // For a GRU, the recurrent term and then z and r, or if it resets first, z and r only.
+  std::unique_ptr<Matrix> recurrent;
+  const StateMatrix* in_halves = nullptr;  // `recurrent`, if it is one
+  std::unique_ptr<Matrix> candidate;       // of a GRU that resets first
+  PackedMatrix projection;                 // of a projected LSTM
 };
 
 std::vector<PackedDirection> pack_weights(const Microkernels& micro, const RnnOptions& options,

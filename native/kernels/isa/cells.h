@@ -6,13 +6,22 @@
 namespace onnxseq {
 namespace {
 
-inline void lstm_cell(Width width, float* gates, float* cell, float* h) {
+template <int Count>
+inline void open_gates(const Activations& f, float* gates, Size size, Size stride) {
+  for (Size j = 0; j < size; j += kLanes) {
+    for (int gate = 0; gate < Count; ++gate) {
+      store(gates + gate * stride + j, f.sigmoid(load(gates + gate * stride + j)));
+    }
+  }
+}
+
+inline void lstm_cell(Width width, float* gates, Size stride, float* cell, float* h) {
   const Activations f;
   const Size n = width.padded;
-  const float *input = gates, *output = gates + n, *forget = gates + 2 * n;
-  float* const candidate = gates + 3 * n;
+  const float *input = gates, *output = gates + stride, *forget = gates + 2 * stride;
+  float* const candidate = gates + 3 * stride;
   // Short loops of independent vectors overlap better than one long chain per vector.
-  for (Size j = 0; j < 3 * n; j += kLanes) store(gates + j, f.sigmoid(load(gates + j)));
+  open_gates<3>(f, gates, n, stride);
   for (Size j = 0; j < n; j += kLanes) {
     const Vec g = f.tanh(load(candidate + j));
     store(candidate + j, g);
@@ -23,21 +32,21 @@ inline void lstm_cell(Width width, float* gates, float* cell, float* h) {
   }
 }
 
-inline void gru_gates(Width width, float* gates, const float* previous, float* reset_state) {
+inline void gru_gates(Width width, float* gates, Size stride, const float* previous, float* reset_state) {
   const Activations f;
   const Size n = width.padded;
-  for (Size j = 0; j < 2 * n; j += kLanes) store(gates + j, f.sigmoid(load(gates + j)));
-  for (Size j = 0; j < n; j += kLanes) {
-    store(reset_state + j, load(gates + n + j) * load(previous + j, width.hidden - j));
+  open_gates<2>(f, gates, n, stride);
+  for (Size j = 0; reset_state && j < n; j += kLanes) {
+    store(reset_state + j, load(gates + stride + j) * load(previous + j, width.hidden - j));
   }
 }
 
-inline void gru_cell(Width width, float* gates, const float* recurrent, bool reset_after,
+inline void gru_cell(Width width, float* gates, Size stride, const float* recurrent, bool reset_after,
                      const float* previous, float* h) {
   const Activations f;
   const Size n = width.padded;
-  const float *update = gates, *reset = gates + n;
-  float* const candidate = gates + 2 * n;
+  const float *update = gates, *reset = gates + stride;
+  float* const candidate = gates + 2 * stride;
   for (Size j = 0; j < n; j += kLanes) {
     const Vec scale = reset_after ? load(reset + j) : splat(1);
     const Vec g = f.tanh(load(candidate + j) + scale * load(recurrent + j));

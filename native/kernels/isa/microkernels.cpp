@@ -11,8 +11,8 @@
 namespace onnxseq::isa {
 
 extern const Microkernels ONNXSEQ_ISA = {
-    ONNXSEQ_NAME(ONNXSEQ_ISA), kLanes, FloatTiles::kRows,
-    cover<FloatTiles>, transpose, copy_panel, multiply_int8, quantise, softmax,
+    ONNXSEQ_NAME(ONNXSEQ_ISA), kLanes, FloatTiles<false>::kRows,
+    multiply<false>, multiply<true>, transpose, copy_panel, multiply_int8, quantise, softmax,
     lstm_cell, gru_gates, gru_cell, rnn_cell,
     lstm_backward, gru_backward_update, gru_backward_reset, rnn_backward,
 };

@@ -6,44 +6,62 @@
 namespace onnxseq {
 namespace {
 
+template <bool Halves>
 struct FloatTiles {
   static constexpr int kRows = 6;
   // Few rows take wider tiles, because hiding the latency of a multiply-add takes eight sums.
   static constexpr int widest(int rows) {
-    return rows == 1 ? 8 : rows == 2 ? 4 : ONNXSEQ_REGISTERS * 3 / 4 / kRows;
+    return rows == 1 && !Halves ? 8 : rows <= 2 ? 4 : ONNXSEQ_REGISTERS * 3 / 4 / kRows;
   }
 
   template <int Rows, int Vectors>
   static void run(const Product& p, Size row, Size vector) {
-    const Size depth = p.depth, panel = depth * kLanes;
-    const float* b = p.b + vector * panel;
+    static_assert(!Halves || kSlabVectors % Vectors == 0);
+    const Size panel = p.b_depth * kLanes;
+    const float* const b = p.b + vector * panel;
     const float* a[Rows];
+    for (int i = 0; i < Rows; ++i) a[i] = p.a[row + i];
+
     Vec sums[Rows][Vectors];
-#pragma GCC unroll 8
-    for (int i = 0; i < Rows; ++i) {
-      a[i] = p.a[row + i];
-      const float* start = p.start + (row + i) * p.start_stride + vector * kLanes;
-#pragma GCC unroll 8
-      for (int j = 0; j < Vectors; ++j) sums[i][j] = load(start + j * kLanes);
-    }
-#pragma GCC unroll 2
-    for (Size k = 0; k < depth; ++k, b += kLanes) {
+    const auto each = [&](auto visit) __attribute__((always_inline)) {
 #pragma GCC unroll 8
       for (int i = 0; i < Rows; ++i) {
-        const Vec factor = splat(a[i][k]);
 #pragma GCC unroll 8
-        for (int j = 0; j < Vectors; ++j) sums[i][j] += factor * load(b + j * panel);
+        for (int j = 0; j < Vectors; ++j) visit(i, j);
       }
-    }
+    };
+    const auto add_depth = [&](Size first, Size end) __attribute__((always_inline)) {
+#pragma GCC unroll 2
+      for (Size k = first; k < end; ++k) {
+        each([&](int i, int j) { sums[i][j] += splat(a[i][k]) * load(b + j * panel + k * kLanes); });
+      }
+    };
+    const float* const start = p.start + row * p.start_stride + vector * kLanes;
     float* const c = p.c + row * p.c_stride + vector * kLanes;
-    const Size c_stride = p.c_stride;
-#pragma GCC unroll 8
-    for (int i = 0; i < Rows; ++i) {
-#pragma GCC unroll 8
-      for (int j = 0; j < Vectors; ++j) store(c + i * c_stride + j * kLanes, sums[i][j]);
+    const Size start_stride = p.start_stride, c_stride = p.c_stride, depth = p.depth;
+
+    Size split = depth;
+    if constexpr (Halves) {
+      const Size slab = unsigned(vector) % unsigned(p.block_stride / kLanes) / kSlabVectors;
+      split = (slab + 1) * kSlabVectors * kLanes;
     }
+    each([&](int i, int j) { sums[i][j] = load(start + i * start_stride + j * kLanes); });
+    add_depth(0, split < depth ? split : depth);
+    each([&](int i, int j) { store(c + i * c_stride + j * kLanes, sums[i][j]); });
+    if (split >= depth) return;
+    each([&](int i, int j) { sums[i][j] = Vec{}; });
+    add_depth(split, depth);
+    each([&](int i, int j) {
+      float* const to = c + i * c_stride + j * kLanes;
+      store(to, load(to) + sums[i][j]);
+    });
   }
 };
+
+template <bool Halves>
+inline void multiply(const Product& p) {
+  cover<FloatTiles<Halves>>(p, p.blocks, p.block_stride);
+}
 
 inline void transpose(const float* rows, Size count, Size depth, float* panel) {
   if (count == kLanes) {  // A fixed count lets the compiler build each vector in a register.
