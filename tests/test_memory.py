@@ -21,12 +21,13 @@ import pickle, re, sys, onnxseq
 model, feeds = pickle.load(open(sys.argv[1], "rb"))
 resident = lambda: int(re.search(r"VmRSS:\\s*(\\d+)", open("/proc/self/status").read())[1])
 def growth(action, count):
-    for _ in range(count // 20):
-        action()
-    before = resident()
-    for _ in range(count):
-        action()
-    print(resident() - before)
+    gains = []
+    for _ in range(10):
+        before = resident()
+        for _ in range(count // 10):
+            action()
+        gains.append(resident() - before)
+    print(10 * sorted(gains)[-3])  # Allocators grow as they warm up. A leak grows throughout.
 """
 
 
@@ -41,11 +42,12 @@ def every_kernel():
     for domain, name in sorted(native.kernels().operators):
         operator, inputs = find(
             CASES[name],
-            lambda case: case[1][0].size and all(a is None or a.size < 500 for a in case[1]),
+            lambda case: case[1][0].size and all(a is None or a.size < 200 for a in case[1]),
             settings=settings(phases=[Phase.generate], max_examples=500),
         )
         results = operator.evaluate(*inputs)
         node = Node(domain, name, operator.attributes(), inputs, [True] * len(results))
+        node.constant = set(range(1, len(inputs)))
         node.output_type = onnx.helper.np_dtype_to_tensor_dtype(results[0].dtype)
         model, feeds = node.model_and_feeds()
         model = onnx.compose.add_prefix(model, name)

@@ -36,8 +36,7 @@ def test_eight_threads_on_one_session(name, form, backend, rng):
     if form == "gradient":
         model = onnxseq.grad(model)
         batches = [feeds | {"y_grad": numbers(rng, feeds["x"].shape)} for feeds in batches]
-    # onnxruntime's own products may round differently in a pool of another size.
-    alone, shared = (onnxseq.Session(model, backend, threads=2) for _ in range(2))
+    alone, shared = (onnxseq.Session(model, backend, threads=count) for count in (1, 2))
     expected = [alone.run(None, feeds) for feeds in batches]
     together = Barrier(THREADS)
 

@@ -23,7 +23,8 @@ def test_the_oldest_environment_is_at_the_floors():
     assert project["requires-python"] == ">={}.{}".format(*sys.version_info)
     for requirement in map(Requirement, project["dependencies"]):
         (floor,) = requirement.specifier
-        assert Version(version(requirement.name)).release[:2] == Version(floor.version).release[:2]
+        major, minor = Version(floor.version).major, Version(floor.version).minor
+        assert version(requirement.name).startswith(f"{major}.{minor}."), requirement
 
 
 def test_onnxruntime_tells_overloads_apart():
