@@ -9,6 +9,7 @@ from torch.nn import functional
 
 import onnxseq
 from onnxseq import nn
+from onnxseq.runtime.signature import Signature
 
 
 def conv(**options):
@@ -193,3 +194,31 @@ def test_printing_shows_the_tree():
         "   │  └─ 1: LSTM(3, 4, reverse=True)",
         "   └─ pick: Select(1)",
     ]
+
+
+def test_strides_in_branches_do_not_multiply():
+    branches = (nn.Sequential(nn.Conv1d(3, 1, 3, stride=4), nn.Max()) for _ in range(5))
+    model = onnxseq.export(nn.VariableLength(nn.Branch(*branches)), (sequences([3], 3),))
+    assert Signature.of(model).ample_sizes["steps"] <= 5 * 3
+
+
+@pytest.mark.parametrize(
+    ("make", "message"),
+    [
+        (lambda: nn.Sequential(nn.Tanh(), **{"0": nn.ReLU()}), "name"),
+        (lambda: nn.Branch(**{"a.b": nn.ReLU()}), "name"),
+        (lambda: nn.Conv1d(1, 1, 3, padding=(1,)), "padding"),
+        (lambda: nn.LayerNorm(3, eps=-1), "eps"),
+        (lambda: nn.Linear(1, 1, seed=-1), "seed"),
+        (lambda: nn.VariableLength(nn.Tanh(), gap=2), "gap"),
+    ],
+)
+def test_wrong_arguments_are_named(make, message):
+    with pytest.raises(onnxseq.Error, match=message):
+        make()
+
+
+def test_layers_show_nothing_but_their_weights():
+    layers = (getattr(nn, name) for name in nn.__all__ if name != "seed")
+    names = {name for layer in layers for name in dir(layer) if not name.startswith("_")}
+    assert names == {"weights", "set_weights"}

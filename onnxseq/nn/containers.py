@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+from operator import index
 from typing import Any
 
+from onnxseq.errors import Error
 from onnxseq.nn.custom import as_layer
 from onnxseq.nn.flow import Flow, Refusal, Tree, table
 from onnxseq.nn.layer import Layer
@@ -13,13 +15,18 @@ from onnxseq.ops.graph import dims
 
 
 class _Container(Layer):
-    def __init__(self, *layers: Any, **named: Any) -> None:
+    def __init__(self, /, *layers: Any, **named: Any) -> None:
         super().__init__()
-        children = {str(index): layer for index, layer in enumerate(layers)} | named
+        children = {str(place): layer for place, layer in enumerate(layers)} | named
+        for name in named:
+            if not name or name.isdecimal() or "." in name:  # Two weights could get one name.
+                raise Error(
+                    f"expected a layer's name to be no number and have no dot, got {name!r}"
+                )
         self._adopt({name: as_layer(layer) for name, layer in children.items()})
 
     def __getitem__(self, key: int | str) -> Layer:
-        return self._children[key] if isinstance(key, str) else list(self._children.values())[key]
+        return self._children[key if isinstance(key, str) else list(self._children)[index(key)]]
 
     def __len__(self) -> int:
         return len(self._children)

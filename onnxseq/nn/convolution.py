@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 import onnx_ir as ir
 
 from onnxseq.errors import Error
@@ -49,7 +51,10 @@ class Conv1d(Layer):
             if padding not in ("same", "valid") or (padding == "same" and stride != 1):
                 raise Error(f'{self._label()}: expected padding "valid", or "same" with stride 1')
             padding = (reach // 2, reach - reach // 2) if padding == "same" else 0
-        before, after = padding if isinstance(padding, tuple) else (padding, padding)
+        pair: Any = padding
+        before, after = pair if isinstance(pair, tuple | list) and len(pair) == 2 else (pair, pair)
+        for side in (before, after):
+            self._expect_integers(0, padding=side)
         self._unfold = Unfold(kernel_size, stride, dilation, before, after)
         rng, fan_in = generator(seed), in_channels * kernel_size
         self._weights["weight"] = uniform(rng, fan_in, out_channels, in_channels, kernel_size)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import numpy as np
 import onnx_ir as ir
 
+from onnxseq.errors import Error
 from onnxseq.nn.flow import Refusal, Tree, one_tensor
 from onnxseq.nn.layer import Layer, generator, uniform
 from onnxseq.nn.scope import Scope
@@ -63,6 +64,8 @@ class LayerNorm(Layer):
     def __init__(self, features: int, *, eps: float = 1e-5) -> None:
         super().__init__(features, eps=(eps, 1e-5))
         self._expect_integers(1, features=features)
+        if not (isinstance(eps, int | float | np.floating) and 0 <= eps < np.inf):
+            raise Error(f"{self._label()}: expected eps to be a number, 0 or more")
         self._eps = float(eps)
         self._weights["weight"] = np.ones(features, np.float32)
         self._weights["bias"] = np.zeros(features, np.float32)

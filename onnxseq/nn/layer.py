@@ -24,11 +24,17 @@ _generator = np.random.default_rng(0)
 def seed(value: int) -> None:
     """Restarts the stream that new layers draw their weights from. It begins at seed 0."""
     global _generator
-    _generator = np.random.default_rng(value)
+    _generator = _seeded(value)
 
 
 def generator(own_seed: int | None) -> np.random.Generator:
-    return _generator if own_seed is None else np.random.default_rng(own_seed)
+    return _generator if own_seed is None else _seeded(own_seed)
+
+
+def _seeded(value: int) -> np.random.Generator:
+    if not isinstance(value, int | np.integer) or value < 0:
+        raise Error(f"expected a seed that is an integer of at least 0, got {value!r}")
+    return np.random.default_rng(value)
 
 
 def uniform(rng: np.random.Generator, fan_in: int, *shape: int) -> np.ndarray:

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 import onnx_ir as ir
 
 from onnxseq.errors import InputError
-from onnxseq.nn.flow import Flow, Refusal, Tree, one_tensor
+from onnxseq.nn.flow import Flow, Refusal, Tree, flows, one_tensor
 from onnxseq.ops import checks
 from onnxseq.ops.definition import Operator
 from onnxseq.ops.emit import emit, new_builder
@@ -38,6 +38,7 @@ class Scope:
         self.equal_sizes: list[tuple[str, str]] = []
         self.ample_sizes: Counter[str] = Counter()
         self.step_stride = 1  # How many input steps one step stands for by now.
+        self._strides: dict[ir.Value, int] = {}
         self.mixes_batch = False
         self.runs_user_code = False
         self._names: dict[int, str] = {}  # Layers that hold one array share its first name.
@@ -57,12 +58,19 @@ class Scope:
         self._path.append(name)
         self._layers.append(layer)
         try:
-            return layer._build(self, x)
+            self.step_stride = self._stride_of(x)  # Branches do not stride over each other.
+            y = layer._build(self, x)
+            self.step_stride = self._stride_of(y)
+            return y
         except Refusal as refusal:
             raise InputError(f"{self.label}: {refusal}") from None
         finally:
             self._path.pop()
             self._layers.pop()
+
+    def _stride_of(self, x: Tree) -> int:
+        known = (self._strides.setdefault(flow.value, self.step_stride) for flow in flows(x))
+        return max(known, default=self.step_stride)
 
     def emit(self, operator: Operator, *inputs: ir.Value | None) -> Any:
         return emit(self.op, operator, *inputs)

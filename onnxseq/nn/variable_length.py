@@ -7,6 +7,7 @@ from typing import Any
 
 import onnx
 
+from onnxseq.errors import Error
 from onnxseq.nn.custom import as_layer
 from onnxseq.nn.flow import Flow, Refusal, Tree, flows, map_flows
 from onnxseq.nn.layer import Layer
@@ -29,6 +30,8 @@ class VariableLength(Layer):
     def __init__(self, module: Any, last_only: bool = False, *, gap: int = 1) -> None:
         super().__init__(last_only=(last_only, False), gap=(gap, 1))
         is_graph = isinstance(module, onnx.ModelProto | str | os.PathLike)
+        if gap != 1 and not is_graph:
+            raise Error("VariableLength: gap is for an ONNX graph, since layers need none")
         self._adopt({"": WrappedGraph(module, gap) if is_graph else as_layer(module)})
         self._last_only = last_only
 
