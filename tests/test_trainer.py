@@ -315,3 +315,64 @@ for _ in range(5):
 def test_wrong_options(options, message):
     with pytest.raises(onnxseq.Error, match=message):
         Trainer(model(), **options)
+
+
+@pytest.mark.parametrize(
+    ("loss", "ending", "shape"),
+    [
+        ("binary_cross_entropy", "p = Sigmoid(z) y = Gather<axis=1>(p, zero)", "N"),
+        ("cross_entropy", "p = Softmax(z) y = Slice(p, start, end, start)", "N, 3"),
+    ],
+)
+def test_probabilities_that_are_rearranged_are_not_taken_for_logits(loss, ending, shape, rng):
+    x, w, target = numbers(rng, (4, 3)), numbers(rng, (3, 3)), np.array([0, 1, 1, 0])
+    text = f"g (float[N, 3] x) => (float[{shape}] y) {{ z = MatMul(x, w) {ending} }}"
+    source = parse(text, w=w, zero=0, start=[0], end=[99])
+    z, labels = torch.tensor(x @ w), torch.tensor(target)
+    if loss == "cross_entropy":
+        expected = functional.cross_entropy(z, labels)
+    else:
+        expected = functional.binary_cross_entropy_with_logits(z[:, 0], labels.float())
+    assert Trainer(source, loss).step(x, target) == pytest.approx(expected.item(), rel=1e-5)
+
+
+def test_a_softmax_before_last_only_is_seen():
+    losses = []
+    for ending in (nn.Identity(), nn.Softmax()):
+        net = nn.VariableLength(nn.Sequential(nn.Embedding(11, 3, seed=0), ending), last_only=True)
+        losses.append(Trainer(onnxseq.export(net, (WORDS[:2],))).step(WORDS[:2], [0, 2]))
+    assert losses[0] == pytest.approx(losses[1])
+
+
+def test_targets_may_be_padded_beyond_the_batchs_longest_sequence(rng):
+    text = """g (float[N, T, 3] x, int64[N] n) => (float[N, longest, 3] y) {
+        z = Mul(x, w) end = ReduceMax(n) y = Slice(z, start, end, one) }"""
+    source = parse(text, w=np.ones(3, np.float32), start=[0], one=[1])
+    trainer, x = Trainer(source, ignore_label=-1), numbers(rng, (2, 4, 3))
+    target = np.array([[0, 2, -1, -1], [1, -1, -1, -1]])
+    scores, labels = torch.tensor(x).flatten(0, 1), torch.tensor(target).flatten()
+    expected = functional.cross_entropy(scores, labels, ignore_index=-1).item()
+    assert trainer.step(x, [2, 1], target) == pytest.approx(expected, rel=1e-5)
+    with pytest.raises(onnxseq.Error, match="the shape of y"):
+        trainer.step(x, [1, 1], target)
+
+
+def test_fit_does_not_shuffle_the_steps_of_a_time_major_model(rng):
+    text = "g (float[steps, batch, 3] x) => (float[steps, batch, 3] y) { y = Mul(x, w) }"
+    trainer = Trainer(parse(text, w=np.ones(3, np.float32)), "squared_error")
+    with pytest.raises(onnxseq.Error, match="not the batch of x"):
+        trainer.fit(*[numbers(rng, (4, 2, 3))] * 2)
+
+
+@pytest.mark.parametrize(
+    "option", [{"betas": 0.9}, {"frozen": None}, {"ignore_label": "O"}, {"learning_rate": "1"}]
+)
+def test_options_of_the_wrong_type_are_named(option):
+    with pytest.raises(onnxseq.Error, match=next(iter(option))):
+        Trainer(ROOT / "models" / "tagger.onnx", **option)
+
+
+def test_an_output_that_declares_the_examples_sizes_trains_on_others(rng):
+    text = "g (float[N, 3] x) => (float[2, 3] y) { y = Mul(x, w) }"
+    source, x = parse(text, opset=17, w=np.ones(3, np.float32)), numbers(rng, (4, 3))
+    assert Trainer(source, "squared_error").step(x, x + 1) == pytest.approx(1)

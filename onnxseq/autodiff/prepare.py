@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 
-import numpy as np
 import onnx
 import onnx.inliner
 import onnx_ir as ir
@@ -13,7 +12,7 @@ from onnx_ir.passes.common import InlinePass, RemoveUnusedFunctionsPass, Topolog
 from onnxseq.autodiff.extension import extending, replace
 from onnxseq.autodiff.ranks import with_ranks
 from onnxseq.autodiff.standard_rnn import as_ragged, obstacle
-from onnxseq.autodiff.sweep import Path, is_float
+from onnxseq.autodiff.sweep import Path
 from onnxseq.errors import Error
 from onnxseq.ops.definition import find
 from onnxseq.ops.emit import emit
@@ -44,6 +43,8 @@ def prepare(proto: onnx.ModelProto) -> ir.Model:
         InlinePass(lambda function: not find(function.domain, function.name, opsets))(model)
         RemoveUnusedFunctionsPass()(model)
         TopologicalSortPass()(model)
+        if not model.functions:
+            _forget_output_sizes(model.graph)
         model.ir_version = IR_VERSION
         model.opset_imports.setdefault("", model.opset_imports.pop("ai.onnx", OPSET))
         proto = ir.to_proto(model)
@@ -87,23 +88,11 @@ def for_backward(model: ir.Model, sources: Iterable[ir.Value], names: Iterable[s
     return path()
 
 
-def weights_of(model: ir.Model, outputs: Iterable[ir.Value]) -> list[ir.Value]:
-    """The float initializers that act on `outputs`, less scalars, masks and running statistics."""
-    candidates = [
-        value
-        for value in model.graph.initializers.values()
-        if is_float(value) and value.shape and len(value.shape) and not _is_setting(value)
-    ]
-    acting = Path(model.graph, candidates, outputs).values
-    return [value for value in candidates if value in acting]
-
-
-def _is_setting(value: ir.Value) -> bool:
-    settings = {"BatchNormalization": (3, 4), "Resize": (1, 2), "Pow": (1,), "Pad": (2,)}
-    is_mask = value.const_value is not None and np.isinf(value.const_value.numpy()).any()
-    return bool(is_mask) or all(
-        position in settings.get(node.op_type, ()) for node, position in value.uses()
-    )
+def _forget_output_sizes(graph: ir.Graph) -> None:
+    """Exporters often declare the example's sizes there. Inference finds the true ones again."""
+    for y in graph.outputs:
+        if y.shape is not None and y.producer() is not None:
+            y.shape = ir.Shape(None if isinstance(size, int) else size for size in y.shape)
 
 
 def _at_our_opset(proto: onnx.ModelProto) -> onnx.ModelProto:

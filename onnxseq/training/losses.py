@@ -13,9 +13,22 @@ from onnxseq.autodiff.extension import claim
 from onnxseq.autodiff.prepare import prepare
 from onnxseq.errors import Error
 from onnxseq.ops import checks
-from onnxseq.ops.graph import FLOAT, INT64, Op, cast, dims, dtype_of, rank, shaped, size, vector
+from onnxseq.ops.graph import (
+    FLOAT,
+    INT64,
+    Op,
+    cast,
+    constant,
+    dims,
+    dtype_of,
+    rank,
+    shaped,
+    size,
+    vector,
+)
 from onnxseq.runtime.files import ModelSource, read_model
 from onnxseq.runtime.signature import Port
+from onnxseq.training.logits import logits_of
 
 TARGET = "target"
 
@@ -53,24 +66,21 @@ class Scope:
         shown = tuple(d if isinstance(d, int) else None for d in shape)
         return value, dataclasses.replace(port, shape=shown)
 
-    def target_like(self, like: Value, dtype: ir.DataType, axes: int) -> tuple[Value, Port]:
-        """The input `target`, shaped like the first `axes` of `like`."""
-        op = self.op
+    def target_like(
+        self, like: Value, dtype: ir.DataType, axes: int, padding: int | None = None
+    ) -> tuple[Value, Port]:
+        """The input `target`, shaped like the first `axes` of `like`, but for further `padding`."""
+        op, shape = self.op, self.op.Shape(like, end=axes)
         value, port = self.target(TARGET, dtype, dims(like)[:axes], self.port.ragged)
-        wrong = checks.differs(op, op.Shape(value), op.Shape(like, end=axes))
+        wrong = constant(op, False)
+        if padding is not None and axes > 1:  # An output may stop at its batch's longest sequence.
+            cut = shaped(op.Slice(value, [0] * axes, shape), [None] * axes)
+            labels = (op.Cast(op.Not(op.Equal(x, padding)), to=INT64) for x in (value, cut))
+            value, wrong = cut, checks.differs(op, *(op.ReduceSum(x, keepdims=0) for x in labels))
+        wrong = op.Or(wrong, checks.differs(op, op.Shape(value), shape))
         expected = f"the shape of {self.port.name}" + " without its last axis" * (axes < rank(like))
         value = checks.guard_tensor(op, value, wrong, f"input {TARGET}", expected)
         return shaped(value, dims(like)[:axes]), port
-
-    def logits(self, squashing: str) -> Value:
-        """The output, or what went into it if the model ends by making it a probability."""
-        y: Any = self.y
-        while (node := y.producer()) and node.op_type == "Identity":
-            y = node.inputs[0]
-        if node and (node.domain, node.op_type) == ("", squashing):
-            on_last_axis = node.attributes.get_int("axis", -1) in (-1, rank(y) - 1)
-            return node.inputs[0] if on_last_axis else self.y
-        return self.y
 
 
 def _mean(op: Op, terms: Value, count: Value, port: Port) -> Loss:
@@ -80,12 +90,12 @@ def _mean(op: Op, terms: Value, count: Value, port: Port) -> Loss:
 
 
 def cross_entropy(scope: Scope, ignore_label: int | None) -> Loss:
-    op, logits = scope.op, scope.logits("Softmax")
+    op, logits = scope.op, logits_of(scope.op, scope.y, "Softmax")
     if rank(logits) < 1 + scope.port.ragged:
         raise Error(
             f"cross_entropy: expected a score per class on the last axis of {scope.port.name}"
         )
-    labels, port = scope.target_like(logits, INT64, rank(logits) - 1)
+    labels, port = scope.target_like(logits, INT64, rank(logits) - 1, ignore_label)
     counted = (
         op.Not(op.Equal(labels, ignore_label))
         if ignore_label is not None
@@ -101,7 +111,7 @@ def cross_entropy(scope: Scope, ignore_label: int | None) -> Loss:
 
 
 def binary_cross_entropy(scope: Scope) -> Loss:
-    op, logits = scope.op, scope.logits("Sigmoid")
+    op, logits = scope.op, logits_of(scope.op, scope.y, "Sigmoid")
     target, port = scope.target_like(logits, dtype_of(logits), rank(logits))
     wrong = op.Not(op.And(op.GreaterOrEqual(target, 0.0), op.LessOrEqual(target, 1.0)))
     target = checks.guard_tensor(op, target, wrong, "binary_cross_entropy", "labels from 0 to 1")
@@ -141,9 +151,8 @@ def own_graph(scope: Scope, source: ModelSource) -> Loss:
         actual[name] = op.Constant(value=graph.initializers.pop(name).const_value)
         graph.inputs.append(value)
     for value in (y for node in graph for y in node.outputs if y.shape is not None):
-        shaped(
-            value, [d if isinstance(d, int) else None for d in dims(value)]
-        )  # Its symbols are its own.
+        # Its symbols are its own.
+        shaped(value, [d if isinstance(d, int) else None for d in dims(value)])
     function = ir.Function("user", "loss", graph=graph, attributes=[])
     total = op.call_inline(function, *(actual[str(x.name)] for x in graph.inputs))
     op.functions.update(model.functions)

@@ -14,8 +14,9 @@ import onnx
 import onnx_ir as ir
 
 from onnxseq.autodiff.extension import claim, extending
-from onnxseq.autodiff.prepare import for_backward, prepare, weights_of
+from onnxseq.autodiff.prepare import for_backward, prepare
 from onnxseq.autodiff.sweep import backward
+from onnxseq.autodiff.weights import weights_of
 from onnxseq.errors import Error
 from onnxseq.ops import checks
 from onnxseq.ops.emit import tidy

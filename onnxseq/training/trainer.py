@@ -12,15 +12,17 @@ import numpy as np
 import onnx
 from tqdm import tqdm
 
+from onnxseq.checking.roles import roles_of
 from onnxseq.errors import Error
 from onnxseq.runtime.feeds import Feeds, flatten
 from onnxseq.runtime.files import ModelSource, PathLike, atomic_write, read_model, serialize
 from onnxseq.runtime.session import Session
+from onnxseq.runtime.signature import Signature
 from onnxseq.training import checkpoint as checkpoints
 from onnxseq.training.checkpoint import Progress
 from onnxseq.training.data import DataSet
 from onnxseq.training.losses import BUILT_IN
-from onnxseq.training.optimizers import SGD, AdamW
+from onnxseq.training.options import number, optimizer_of, patterns, whole
 from onnxseq.training.step_graph import (
     COUNT,
     LOSS,
@@ -62,28 +64,23 @@ class Trainer:
     ) -> None:
         if isinstance(loss, str) and loss not in BUILT_IN and not Path(loss).exists():
             raise Error(f"expected a loss of {', '.join(BUILT_IN)} or an ONNX model, got {loss!r}")
-        if optimizer not in ("adamw", "sgd"):
-            raise Error(f"expected an optimizer of adamw or sgd, got {optimizer!r}")
         if ignore_label is not None and loss != "cross_entropy":
             raise Error("ignore_label is for cross_entropy only")
-        usual_decay = 0.01 if optimizer == "adamw" else 0.0
-        decay = _number("weight_decay", usual_decay if weight_decay is None else weight_decay)
-        rule: SGD | AdamW = SGD(_number("momentum", momentum, below=1), decay)
-        if optimizer == "adamw":
-            first, second = (_number("betas", beta, below=1) for beta in betas)
-            rule = AdamW((first, second), _number("eps", eps, positive=True), decay)
+        if not callable(learning_rate):
+            number("learning_rate", learning_rate)
         self._schedule = learning_rate if callable(learning_rate) else lambda _: learning_rate
         self._recipe = Recipe(
             loss,
             output,
-            None if ignore_label is None else int(ignore_label),
-            rule,
-            None if clip_norm is None else _number("clip_norm", clip_norm, positive=True),
-            [frozen] if isinstance(frozen, str) else list(frozen),
-            _whole("seed", seed, least=0),
+            None if ignore_label is None else whole("ignore_label", ignore_label, least=None),
+            optimizer_of(optimizer, weight_decay, momentum, betas, eps),
+            None if clip_norm is None else number("clip_norm", clip_norm, positive=True),
+            patterns("frozen", frozen),
+            whole("seed", seed, least=0),
         )
         source, self._options = read_model(model), (backend, threads)
         self._graph = step_graph(source, self._recipe)
+        self._roles = roles_of(source, Signature.of(source))
         # The model less the weights that the state holds. Only a fresh copy frees their memory.
         self._outline = _copy(_with_data(source, dict.fromkeys(self._graph.weights, np.empty(0))))
         self._state, self._graph.state = self._graph.state, {}
@@ -101,9 +98,7 @@ class Trainer:
 
     def evaluate(self, *args: Any, batch_size: int = 256) -> float:
         """The mean loss over a data set, without dropout."""
-        return self._evaluate(
-            DataSet(self._graph.signature, args), _whole("batch_size", batch_size)
-        )
+        return self._evaluate(self._data_set(args), whole("batch_size", batch_size))
 
     def fit(
         self,
@@ -121,13 +116,13 @@ class Trainer:
         `checkpoint` is written every `checkpoint_every` steps and after each epoch. If it exists,
         the call goes on from there until `epochs` are done, as if it had never stopped.
         """
-        data = DataSet(self._graph.signature, args)
-        held_out = None if validation is None else DataSet(self._graph.signature, validation)
+        data = self._data_set(args)
+        held_out = None if validation is None else self._data_set(validation)
         every, epochs = (
-            _whole("checkpoint_every", checkpoint_every),
-            _whole("epochs", epochs, least=0),
+            whole("checkpoint_every", checkpoint_every),
+            whole("epochs", epochs, least=0),
         )
-        plan = {"examples": data.size, "batch_size": _whole("batch_size", batch_size)}
+        plan = {"examples": data.size, "batch_size": whole("batch_size", batch_size)}
         done = self._resume(
             checkpoint, plan | {"shuffle": bool(shuffle), "seed": self._recipe.seed}
         )
@@ -201,6 +196,14 @@ class Trainer:
         self._state = dict(zip(self._state, state, strict=True))
         return float(loss), float(count)
 
+    def _data_set(self, args: Sequence[Any]) -> DataSet:
+        if others := [role.port.name for role in self._roles if role.batch_axis]:
+            raise Error(
+                f"a data set is cut along its first axis, which is not the batch of "
+                f"{', '.join(others)}. Cut the batches yourself, and call `step`"
+            )
+        return DataSet(self._graph.signature, args)
+
     def _evaluate(self, data: DataSet, batch_size: int) -> float:
         weights = {name: self._state[name] for name in self._graph.weights}
         batches = data.batches(np.arange(data.size), batch_size)
@@ -214,7 +217,7 @@ class Trainer:
         return Session(loss_graph(self.model, self._recipe, self._graph.weights), *self._options)
 
     def _rate(self) -> np.ndarray:
-        return np.array(_number("learning_rate", self._schedule(self.steps)), np.float32)
+        return np.array(number("learning_rate", self._schedule(self.steps)), np.float32)
 
     def _resume(self, path: PathLike | None, plan: dict[str, int]) -> Progress:
         if path is None or not Path(path).exists():
@@ -239,22 +242,3 @@ def _with_data(model: onnx.ModelProto, weights: dict[str, np.ndarray]) -> onnx.M
             tensor.ClearField("float_data")
             tensor.raw_data = weights[tensor.name].astype("<f4", copy=False).tobytes()
     return copy
-
-
-def _number(name: str, value: Any, *, below: float = math.inf, positive: bool = False) -> float:
-    if (
-        not isinstance(value, int | float | np.number)
-        or not 0 <= value < below
-        or (positive and not value)
-    ):
-        bounds = ("above 0" if positive else "0 or more") + (
-            f", and below {below}" * (below < math.inf)
-        )
-        raise Error(f"expected {name} to be a number, {bounds}, got {value!r}")
-    return float(value)
-
-
-def _whole(name: str, value: Any, least: int = 1) -> int:
-    if not isinstance(value, int | np.integer) or value < least:
-        raise Error(f"expected {name} to be a whole number of at least {least}, got {value!r}")
-    return int(value)

@@ -25,9 +25,8 @@ def matmul(op: Op, dy: Value, a: Value, b: Value) -> Gradients:
         db = op.Gemm(op.Flatten(left, axis=-1), op.Flatten(dy, axis=-1), transA=1)
     else:
         db = sum_to(op, op.MatMul(transposed(op, left), dy), right, [[*dims(left)[:-2], 1, 1]])
-    return da if left is a else reshape_like(op, da, a), db if right is b else reshape_like(
-        op, db, b
-    )
+    da = da if left is a else reshape_like(op, da, a)
+    return da, db if right is b else reshape_like(op, db, b)
 
 
 @vjp("Gemm")

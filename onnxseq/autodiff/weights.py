@@ -1,0 +1,29 @@
+"""Which of a model's initializers are its weights."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+
+import numpy as np
+import onnx_ir as ir
+
+from onnxseq.autodiff.sweep import Path, is_float
+
+
+def weights_of(model: ir.Model, outputs: Iterable[ir.Value]) -> list[ir.Value]:
+    """The float initializers that act on `outputs`, less scalars, masks and running statistics."""
+    candidates = [
+        value
+        for value in model.graph.initializers.values()
+        if is_float(value) and value.shape and len(value.shape) and not _is_setting(value)
+    ]
+    acting = Path(model.graph, candidates, outputs).values
+    return [value for value in candidates if value in acting]
+
+
+def _is_setting(value: ir.Value) -> bool:
+    settings = {"BatchNormalization": (3, 4), "Resize": (1, 2), "Pow": (1,), "Pad": (2,)}
+    is_mask = value.const_value is not None and np.isinf(value.const_value.numpy()).any()
+    return bool(is_mask) or all(
+        position in settings.get(node.op_type, ()) for node, position in value.uses()
+    )
