@@ -1,6 +1,7 @@
 """`pack`, against onnxruntime on the source."""
 
 import json
+from importlib.util import find_spec
 
 import numpy as np
 import onnx
@@ -8,7 +9,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from pack_sources import Tagger, export_tagger, tiny_encoder, token_feeds
-from support import assert_close, numbers, parse
+from support import assert_close, need, numbers, parse, run_python
 
 import onnxseq
 from onnxseq.api.pack import pack_and_report
@@ -261,3 +262,47 @@ def test_the_command_keeps_metadata_names_and_external_data(tmp_path, capsys):
     assert products <= {node.name for node in packed.graph.node}
     assert {t.name for t in source.graph.initializer} <= {t.name for t in packed.graph.initializer}
     assert_same(source, packed, token_feeds(MASKS), REAL)
+
+
+def test_the_sources_weights_are_never_overwritten(tmp_path, rng):
+    source, data = tmp_path / "in.onnx", tmp_path / "out.onnx.data"
+    options = {"location": data.name, "size_threshold": 0}
+    onnx.save(lstm(rng, "x_lengths"), source, save_as_external_data=True, **options)
+    weights = data.read_bytes()
+    for output in (tmp_path / "out.onnx", data):
+        with pytest.raises(onnxseq.Error, match="holds the weights of"):
+            onnxseq.pack(source, output)
+    assert (data.read_bytes(), len(list(tmp_path.iterdir()))) == (weights, 2)
+
+
+OPENVINO = """
+import sys, numpy as np
+sys.modules["openvino_telemetry"] = None
+import openvino
+model = openvino.compile_model(sys.argv[1], "CPU", {"INFERENCE_PRECISION_HINT": "f32"})
+np.save(sys.argv[3], model(dict(np.load(sys.argv[2])))[0])
+"""
+
+
+@pytest.mark.outside
+@pytest.mark.parametrize(
+    ("blocks", "rows"),
+    [
+        (["dense", "gru"], 1),
+        (["gru", "attention", "norm"], 5),
+        pytest.param(
+            ["attention"],
+            1,
+            marks=pytest.mark.xfail(reason="OpenVINO cannot Flatten an empty tensor", strict=True),
+        ),
+    ],
+)
+def test_a_packed_model_on_openvino_once_inlined(blocks, rows, tmp_path, rng):
+    need(find_spec("openvino"), "the openvino package")
+    packed, files = onnxseq.pack(mixed(blocks, False)), ("model.onnx", "feeds.npz", "y.npy")
+    model, inputs, result = (tmp_path / name for name in files)
+    onnxseq.export(packed, path=model, inline=True)
+    feeds = {"v0y": numbers(rng, (rows, 6, 4)), "mask": WITHIN[:rows].astype(np.int64)}
+    np.savez(inputs, **feeds)
+    run_python(OPENVINO, model, inputs, result)
+    assert_close(np.load(result), onnxseq.Session(packed).run(None, feeds)[0], 1e-4)

@@ -178,3 +178,10 @@ def test_wrong_lengths_are_errors(backend):
     for lengths, message in (([3, 4], "exceed"), ([3, -1], "negative"), ([3], "one row per")):
         with pytest.raises(onnxseq.Error, match=message):
             session(torch_models.Tagger, backend)(words, lengths)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", [torch_models.Hierarchical, torch_models.AttentionPooling])
+def test_validate_needs_no_samples_for_nested_lengths_or_a_padding_id(kind):
+    report = onnxseq.validate(exported(kind)[1])
+    assert report.ok, report

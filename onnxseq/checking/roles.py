@@ -14,7 +14,7 @@ from onnxseq.runtime.signature import Port, Signature, leaves
 
 _BATCH_NAME = re.compile(r"batch|^(n|b|bs|rows)$", re.IGNORECASE)
 _TIME_NAME = re.compile(r"seq|time|len|step|frame|token|sample|^[tls]$", re.IGNORECASE)
-_LENGTHS_NAME = re.compile(r"len(gth)?s?($|_)", re.IGNORECASE)
+LENGTHS_NAME = re.compile(r"len(gth)?s?($|_)", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
@@ -61,7 +61,7 @@ def _with_kind(role: Role, ports: Sequence[Port], flow: Dataflow) -> Role:
     shape, is_whole = port.shape, port.dtype.kind in "iu"
     others = [other.shape or () for other in ports if other is not port]
     is_vector = all(size == 1 for size in shape[1:])
-    if is_vector and is_whole and len(shape) == 1 and _LENGTHS_NAME.search(name):
+    if is_vector and is_whole and len(shape) == 1 and LENGTHS_NAME.search(name):
         return replace(role, kind="lengths")
     if role.id_limit is None and port.dtype.kind != "b" and flow.counts_steps(name):
         if is_vector and not _TIME_NAME.search(str(shape[0])):

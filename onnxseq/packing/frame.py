@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 
 import onnx_ir as ir
 
-from onnxseq.ops.graph import INT64, Op, count_to, dtype_of, full, rank, shaped, vector
+from onnxseq.ops.graph import INT64, Op, dtype_of, full, rank, shaped, vector
 from onnxseq.packing.layout import Layout, factors, features
 
 
@@ -26,7 +26,8 @@ class Frame:
         batch, steps = sizes["B"], sizes["T"]
         flags = op.Cast(kept, to=INT64)
         self.lengths = _integers(lengths or op.ReduceSum(flags, [1], keepdims=0), None)
-        flat = op.Compress(count_to(op, op.Mul(batch, steps)), op.Reshape(kept, [-1]))
+        # Not Compress, whose rank OpenVINO loses.
+        flat = op.Squeeze(op.NonZero(op.Reshape(kept, [-1])), [0])
         owners = op.Div(_integers(flat, symbol), steps)
         self.positions = _integers(op.Sub(flat, op.Mul(owners, steps)), symbol)
         time_major = op.Add(op.Mul(self.positions, batch), owners)

@@ -35,11 +35,8 @@ class Rewriter:
                 if layout is None:
                     self._replace(old, new)
                     continue
-                if new not in inputs and kind(new.producer()) == kind(node) not in (
-                    "Gemm",
-                    "Attention",
-                    *CELLS,
-                ):
+                is_copy = new not in inputs and kind(new.producer()) == kind(node)
+                if is_copy and kind(node) not in ("Gemm", "Attention", *CELLS):
                     frame.declare(new, layout, self.facts.dtype(old))
                 new.dtype = self.facts.dtype(old)  # type: ignore[assignment]
                 self.packed[old] = frame.reshape(new, features(layout))

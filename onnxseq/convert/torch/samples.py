@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Collection, Mapping, Sequence
 from typing import Literal
 
@@ -10,6 +9,7 @@ import numpy as np
 import torch
 from torch.nn.utils.rnn import pad_sequence
 
+from onnxseq.checking.roles import LENGTHS_NAME
 from onnxseq.convert.torch.arguments import Input, Value
 
 # An input's index and one of its axes. A ragged input has the axes of its padded form.
@@ -75,7 +75,7 @@ class Sampler:
         x, given = self.arrays[index], self.inputs[index]
         if given.ragged or x.dtype.kind == "b" or x.min() < 0 or x.max() < 1 or (x % 1).any():
             return False
-        named = re.search(r"len(gth)?s?($|_)", given.name, re.IGNORECASE)
+        named = LENGTHS_NAME.search(given.name)
         wider = [other for other in self.arrays if other.ndim > x.ndim]
         fits = any(x.max() in other.shape for other in wider) and (x.max() > 1 or x.ndim < 2)
         return bool(wider and (named or fits))

@@ -11,7 +11,7 @@ from onnxseq.convert.saved.site import Rules, Site
 from onnxseq.nn.flow import Flow, Refusal, Tree
 from onnxseq.nn.sequences import Sequences
 from onnxseq.ops import checks
-from onnxseq.ops.graph import INT64, count_to, dims, full, shaped, size, vector
+from onnxseq.ops.graph import INT64, dims, full, shaped, size, vector
 
 rules = Rules()
 
@@ -72,11 +72,11 @@ def _along_time(site: Site, owner: Site, x: Tree, axes: int, lengths: ir.Value |
 
 def _cut_at(site: Site, lengths: ir.Value, gaps: ir.Value) -> ir.Value:
     """The lengths when a new sequence starts after each gap, since a gap resets the state."""
-    op, total = site.op, size(site.op, gaps)
+    op = site.op
     after_gap = op.Concat([0], op.Cast(gaps, to=INT64), axis=0)
     ones = full(op, op.Shape(lengths), 1, INT64)
     ends = op.ScatterElements(after_gap, op.CumSum(lengths, 0), ones, reduction="max")
-    ends = op.Compress(count_to(op, op.Add(total, 1)), op.Greater(ends, 0))
+    ends = op.Squeeze(op.NonZero(ends), [0])
     return shaped(op.Sub(ends, op.Slice(op.Concat([0], ends, axis=0), [0], [-1])), [None])
 
 
