@@ -127,7 +127,7 @@ def _lengths(pa: Any, array: Any) -> np.ndarray:
     if not array.null_count and pa.types.is_fixed_size_list(array.type):
         return np.full(len(array), array.type.list_size, np.int64)
     lengths = array.value_lengths()
-    return (lengths.fill_null(0) if array.null_count else lengths).to_numpy().astype(np.int64)
+    return _leaves(pa, lengths).astype(np.int64)
 
 
 def _declared_sizes(column: Any) -> dict[int, int]:
@@ -150,7 +150,12 @@ def _leaves(pa: Any, array: Any) -> np.ndarray:
         raise InputError(f"expected numbers or text, or lists of them, got {kind}")
     if array.null_count:  # numpy would make floats of integers.
         array = array.fill_null(pa.scalar(False if types.is_boolean(kind) else 0).cast(kind))
-    return array.to_numpy(zero_copy_only=False)
+    if types.is_boolean(kind) or not len(array):
+        return array.to_numpy(zero_copy_only=False)
+    # `to_numpy` would import pandas.
+    letter = "f" if types.is_floating(kind) else "i" if types.is_signed_integer(kind) else "u"
+    memory, dtype = memoryview(array.buffers()[1]).toreadonly(), f"{letter}{kind.byte_width}"
+    return np.frombuffer(memory, dtype, len(array), array.offset * kind.byte_width)
 
 
 def _flat_array(pa: Any, flat: np.ndarray) -> Any:

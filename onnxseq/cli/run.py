@@ -16,13 +16,13 @@ from typing import Any
 from tqdm import tqdm
 
 from onnxseq.cli import common, datafiles
-from onnxseq.datasets.job import run_job
+from onnxseq.datasets.job import Executor, run_job
 from onnxseq.datasets.one_batch import run_one_batch
 from onnxseq.datasets.outputs import POOLS
 from onnxseq.datasets.plan import BATCH_STEPS, Settings
 from onnxseq.datasets.scoring import BadRowError
 from onnxseq.errors import Error, printable
-from onnxseq.runtime.runner import Runner
+from onnxseq.runtime.runner import MAX_THREADS, Runner
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -66,23 +66,18 @@ def main(options: argparse.Namespace) -> int:
     settings = _settings(options)
     output = None if options.output == "-" else options.output
     common.refuse_to_overwrite(output, options.model, options.tokenizer, *options.inputs)
-    executor = None
-    if options.ray:
-        from onnxseq.datasets.on_ray import OnRay
-
-        executor = OnRay(options.ray, options.workers, options.threads)
-    elif options.threads:
-        os.environ.setdefault("RAYON_NUM_THREADS", str(options.threads))  # The tokenizer's.
-    runner = Runner(options.model, options.backend, 1 if executor else options.threads)
+    where = _where(options)
+    batch = next((path for path in options.inputs if datafiles.is_npz(path)), None)
+    runner = Runner(options.model, options.backend, options.threads if batch else 1)
     facts: dict[str, Any] = {"output": output, "backend": runner.backend}
     wrote = f"wrote {printable(output)}"
-    if batch := next((path for path in options.inputs if datafiles.is_npz(path)), None):
+    if batch:
         if options.inputs[1:] or settings != Settings() or options.ray or options.skip_bad_rows:
             raise Error(f"{batch} is one batch: it goes with no other input, and no flag for rows")
         run_one_batch(runner, datafiles.read_npz(batch, runner.signature), output)
     else:
         with _Progress() as progress:
-            arguments = (output, settings, progress, options.skip_bad_rows, executor)
+            arguments = (output, settings, progress, options.skip_bad_rows, where)
             try:
                 summary = run_job(options.model, runner, options.inputs, *arguments)
             except BadRowError as error:
@@ -101,6 +96,19 @@ def main(options: argparse.Namespace) -> int:
     if output:
         common.show(options, facts, f"{wrote} ({runner.backend} backend)")
     return 0
+
+
+def _where(options: argparse.Namespace) -> Executor | int:
+    if (options.threads or 0) > MAX_THREADS:
+        raise Error(f"expected threads from 1 to {MAX_THREADS}, got {options.threads}")
+    if options.ray:
+        from onnxseq.datasets.on_ray import OnRay
+
+        return OnRay(options.ray, options.workers, options.threads)
+    if options.threads:
+        os.environ.setdefault("RAYON_NUM_THREADS", str(options.threads))  # The tokenizer's.
+        return options.threads
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 def _assignment(text: str) -> tuple[str, str]:

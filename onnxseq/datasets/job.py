@@ -8,7 +8,7 @@ import secrets
 import sys
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
-from concurrent.futures import CancelledError, Future, ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass, field
 from importlib.metadata import version
@@ -21,7 +21,7 @@ from onnxseq.datasets.formats import Format, JsonLines, Npz
 from onnxseq.datasets.journal import Journal
 from onnxseq.datasets.parquet_output import Parquet
 from onnxseq.datasets.plan import Plan, Settings, make_plan
-from onnxseq.datasets.scoring import BadRowError, Part, score
+from onnxseq.datasets.scoring import BadRowError, Part, Scorer
 from onnxseq.datasets.sources import (
     PARQUET,
     Source,
@@ -35,7 +35,7 @@ from onnxseq.runtime.files import atomic_write, read_model, stamp
 from onnxseq.runtime.runner import Runner
 
 MOST_LISTED = 1000  # bad rows in a summary; the listener hears of all
-_CHUNKS_AHEAD = 1
+_CHUNKS_AHEAD = 2
 
 
 class Listener(Protocol):
@@ -63,6 +63,9 @@ class Task:
     skip_bad_rows: bool
     done: int = 0  # chunks
 
+    def scorer(self, runner: Runner, threads: int) -> Scorer:
+        return Scorer(runner, self.plan, self.form, self.skip_bad_rows, threads)
+
     def remaining(self, chunks: Iterable[Chunk]) -> Iterator[Chunk]:
         return islice(self.plan.fit(chunks), self.done, None)
 
@@ -78,14 +81,14 @@ def run_job(
     settings: Settings,
     listener: Listener,
     skip_bad_rows: bool = False,
-    executor: Executor | None = None,
+    where: Executor | int = 1,
 ) -> Summary:
-    """Without `output`, JSON Lines go to standard output. Without `executor`, it all runs here."""
+    """Without `output`, JSON Lines are printed. `where` is Ray, or a number of threads."""
     form = format_for(output)
     sources = find_sources(inputs, bool(settings.tokenizer), listener.note)
     _check_output(output, form, [*inputs, *(source.path for source in sources)], skip_bad_rows)
     streams = any(source.is_stream for source in sources)
-    if executor and streams:
+    if streams and not isinstance(where, int):
         raise Error("--ray reads files, not standard input or a pipe")
     # A stream cannot be read again, so its job is like no other.
     job = secrets.token_hex() if streams else _identity(runner, sources, settings)
@@ -111,9 +114,9 @@ def run_job(
     def new_parts(done: int) -> Generator[Part, None, None]:
         task = Task(sources, plan, form, skip_bad_rows, done)
         listener.start(summary.resumed_rows, total)
-        if executor is None:
-            return _score_here(task, runner, chunks, listener)
-        return _reporting(executor(task, runner), listener)
+        if isinstance(where, int):
+            return _score_here(task.scorer(runner, where), task.remaining(chunks), listener)
+        return _reporting(where(task, runner), listener)
 
     with ExitStack() as stack:
         if output is None or _is_device(output):
@@ -156,29 +159,17 @@ def _peek(chunks: Iterator[Chunk]) -> tuple[Chunk, Iterator[Chunk]]:
 
 
 def _score_here(
-    task: Task, runner: Runner, chunks: Iterator[Chunk], listener: Listener
+    scorer: Scorer, chunks: Iterator[Chunk], listener: Listener
 ) -> Generator[Part, None, None]:
-    """Scores one chunk ahead on a thread, so that the model runs while the caller writes."""
-    stopped = False
-
-    def on_rows(rows: int) -> None:
-        if stopped:
-            raise CancelledError
-        listener.advance(rows)
-
-    with ThreadPoolExecutor(1) as pool:
+    """Chunks overlap, so that the model runs while others are parsed, encoded and written."""
+    with ThreadPoolExecutor(_CHUNKS_AHEAD) as pool, closing(scorer):
         pending: deque[Future[Part]] = deque()
-        try:
-            for chunk in task.remaining(chunks):
-                arguments = (runner, task.plan, task.form, task.skip_bad_rows, on_rows)
-                pending.append(pool.submit(score, chunk, *arguments))
-                if len(pending) > _CHUNKS_AHEAD:
-                    yield pending.popleft().result()
-            while pending:
+        for chunk in chunks:
+            pending.append(pool.submit(scorer.score, chunk, listener.advance))
+            if len(pending) > _CHUNKS_AHEAD:
                 yield pending.popleft().result()
-        finally:
-            stopped = True
-            pool.shutdown(cancel_futures=True)
+        while pending:
+            yield pending.popleft().result()
 
 
 def _reporting(

@@ -8,7 +8,9 @@ from __future__ import annotations
 import logging
 import os
 import pickle
+import sys
 from collections.abc import Generator, Iterator, Sequence
+from contextlib import redirect_stdout
 from dataclasses import dataclass
 from typing import Any
 from unittest import mock
@@ -16,14 +18,13 @@ from unittest import mock
 import numpy as np
 
 from onnxseq.datasets.job import Task
-from onnxseq.datasets.scoring import Part, score
+from onnxseq.datasets.scoring import Part
 from onnxseq.datasets.sources import read_chunks
 from onnxseq.errors import Error
 from onnxseq.extras import require
 from onnxseq.runtime.runner import Runner, reopen
 
 LOCAL = "local"
-_MOST_RETRIES = 5  # of one chunk. Ray's default, without end, would hide a row that kills workers.
 
 Block = dict[str, np.ndarray]
 
@@ -44,17 +45,18 @@ class OnRay:
 
     def __call__(self, task: Task, runner: Runner) -> Generator[Part, None, None]:
         ray = _import_ray(self.address == LOCAL)
-        try:
-            self._connect(ray)
-            for block in self._pipeline(ray, task, runner).iter_batches(batch_size=None):
-                for content in block["pickle"]:
-                    if isinstance(outcome := pickle.loads(content), Error):
-                        raise outcome
-                    yield outcome
-        except ray.exceptions.RayError as error:
-            raise Error(f"the job failed on Ray: {_last_line(error)}") from None
-        finally:
-            ray.shutdown()
+        with redirect_stdout(sys.stderr):  # Ray prints its news where the rows may be going.
+            try:
+                self._connect(ray)
+                for block in self._pipeline(ray, task, runner).iter_batches(batch_size=None):
+                    for content in block["pickle"]:
+                        if isinstance(outcome := pickle.loads(content), Error):
+                            raise outcome
+                        yield outcome
+            except ray.exceptions.RayError as error:
+                raise Error(f"the job failed on Ray: {_last_line(error)}") from None
+            finally:
+                ray.shutdown()
 
     def _connect(self, ray: Any) -> None:
         quiet = {"logging_level": logging.ERROR, "log_to_driver": False}
@@ -87,7 +89,6 @@ class OnRay:
                 batch_size=None,
                 num_cpus=threads,
                 compute=ray.data.ActorPoolStrategy(size=workers),
-                max_task_retries=_MOST_RETRIES,
             )
         )
 
@@ -134,6 +135,9 @@ def _import_ray(local: bool) -> Any:
         # Despite its name, this is what keeps Ray's processes on loopback on Linux too.
         os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"
         os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
+        os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")  # For the workers' onnxruntime.
+    # Ray's core prints an error about Ray Data's own way of starting actors, on every run.
+    os.environ.setdefault("RAY_BACKEND_LOG_LEVEL", "fatal")
     require("ray.data", "ray", "--ray")
     return require("ray", "ray", "--ray")
 
@@ -167,17 +171,16 @@ class _Worker:
     def __init__(self, shared: list[Any]) -> None:
         import ray
 
-        self._task, (source, backend, threads) = ray.get(shared)
+        task, (source, backend, threads) = ray.get(shared)
         os.environ["RAYON_NUM_THREADS"] = str(threads)  # The tokenizer's.
-        self._runner = reopen(source, backend, threads)
+        self._scorer = task.scorer(reopen(source, backend, 1), threads)
 
     def __call__(self, block: Block) -> Iterator[Block]:
-        task = self._task
         for content in block["pickle"]:
             outcome = pickle.loads(content)
             if not isinstance(outcome, Error):
                 try:
-                    outcome = score(outcome, self._runner, task.plan, task.form, task.skip_bad_rows)
+                    outcome = self._scorer.score(outcome)
                 except Error as error:
                     outcome = error
             yield _block(outcome)

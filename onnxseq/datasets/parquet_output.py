@@ -36,10 +36,7 @@ class Parquet:
             fields.append(pa.field(name, column.type))
             columns.append(column)
         metadata = (table.schema.metadata or {}) | {_RESULTS: str(len(scored.results))}
-        schema, content = pa.schema(fields, metadata), pa.BufferOutputStream()
-        with pa.ipc.new_stream(content, schema) as stream:
-            stream.write_table(pa.Table.from_arrays(columns, schema=schema))
-        return content.getvalue().to_pybytes()
+        return _encode(pa.Table.from_arrays(columns, schema=pa.schema(fields, metadata)))
 
     def write(self, file: BinaryIO, parts: Iterable[bytes], replay: Replay) -> None:
         """Writes as the parts come. If a later one widens the schema, all are written again."""
@@ -67,6 +64,20 @@ class Parquet:
             raise Error(
                 f"the rows do not fit one Parquet schema ({error}). Write JSON Lines instead"
             ) from None
+
+
+def _encode(table: Any) -> Any:
+    """A buffer that grows, or becomes `bytes`, would be copied again."""
+    pa = import_arrow()
+
+    def write(sink: Any) -> Any:
+        with pa.ipc.new_stream(sink, table.schema) as stream:
+            stream.write_table(table)
+        return sink
+
+    content = pa.allocate_buffer(write(pa.MockOutputStream()).size())
+    write(pa.FixedSizeBufferWriter(content))
+    return content
 
 
 def _decode(part: bytes) -> Any:

@@ -19,7 +19,7 @@ from onnxseq.errors import Error, InputError
 from onnxseq.runtime.runner import Runner
 from onnxseq.runtime.signature import leaves
 
-BATCH_STEPS = 2048
+BATCH_STEPS = 4096
 _TELLING_NAME = r"mask|len|_ids$"
 _CHUNK_RESULTS = 2**23  # numbers; a chunk is cut to about this many
 

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
 import numpy as np
@@ -15,6 +16,8 @@ from onnxseq.datasets.inputs import DATA, LENGTHS, TYPES, Input
 from onnxseq.datasets.plan import Plan
 from onnxseq.errors import Error, InputError
 from onnxseq.runtime.runner import Runner
+
+Done = tuple[np.ndarray, list[Cells]]  # some rows, and each output for them
 
 
 class Part(NamedTuple):
@@ -30,37 +33,49 @@ class BadRowError(InputError):
     pass
 
 
-def score(
-    chunk: Chunk,
-    runner: Runner,
-    plan: Plan,
-    form: Format,
-    skip_bad_rows: bool,
-    on_rows: Callable[[int], object] = lambda count: None,
-) -> Part:
-    for output in plan.outputs:
-        if output.column in chunk.names():
-            raise InputError(
-                f"{chunk.path} already has a column {output.column}: "
-                f"name the output's with --column {output.port.name}=COLUMN"
-            )
-    work = _Work(chunk, runner, plan, skip_bad_rows)
-    work.read()
-    rows = np.delete(np.arange(len(chunk)), list(work.bad))
-    done: list[tuple[np.ndarray, list[Cells]]] = []
-    if len(rows):
-        for batch in batches.split(plan.inputs, work.columns, rows, plan.sharing, plan.batch_steps):
-            done += work.run(batch)
-            on_rows(len(batch))
-    results = {output.column: output.no_rows() for output in plan.outputs}
-    if done:
-        rows = np.concatenate([rows for rows, _ in done])
-        order = np.argsort(rows)
-        for index, name in enumerate(results):
-            results[name] = Cells.join([cells[index] for _, cells in done]).take(order)
-    good = np.delete(np.arange(len(chunk)), list(work.bad))
-    bad_rows = [work.bad[row] for row in sorted(work.bad)]
-    return Part(len(chunk), work.cut_texts, bad_rows, form.encode(Scored(chunk, good, results)))
+class Scorer:
+    """Each thread runs whole batches, which scales better than sharing out each operator.
+
+    So `runner` should have one thread.
+    """
+
+    def __init__(
+        self, runner: Runner, plan: Plan, form: Format, skip_bad_rows: bool, threads: int
+    ) -> None:
+        self._runner, self._plan, self._form = runner, plan, form
+        self._skip_bad_rows, self._pool = skip_bad_rows, ThreadPoolExecutor(threads)
+
+    def score(self, chunk: Chunk, on_rows: Callable[[int], object] = lambda count: None) -> Part:
+        plan, names = self._plan, chunk.names()
+        for output in plan.outputs:
+            if output.column in names:
+                raise InputError(
+                    f"{chunk.path} already has a column {output.column}: "
+                    f"name the output's with --column {output.port.name}=COLUMN"
+                )
+        work = _Work(chunk, self._runner, plan, self._skip_bad_rows)
+        work.read()
+        done: list[Done] = []
+        if len(rows := work.good_rows()):
+            groups = [
+                *batches.split(plan.inputs, work.columns, rows, plan.sharing, plan.batch_steps)
+            ]
+            for group, pieces in zip(groups, self._pool.map(work.run, groups), strict=True):
+                done += pieces
+                on_rows(len(group))
+        results = {output.column: output.no_rows() for output in plan.outputs}
+        if done:
+            order = np.argsort(np.concatenate([rows for rows, _ in done]))
+            for index, name in enumerate(results):
+                results[name] = Cells.join([cells[index] for _, cells in done]).take(order)
+        content = self._form.encode(Scored(chunk, work.good_rows(), results))
+        return Part(
+            len(chunk), work.cut_texts, [work.bad[row] for row in sorted(work.bad)], content
+        )
+
+    def close(self) -> None:
+        """Any `score` that is under way fails."""
+        self._pool.shutdown(cancel_futures=True)
 
 
 class _Work:
@@ -88,9 +103,9 @@ class _Work:
             self._reject(self._column(x), self._check(x, cells) | faults)
         for x in self.plan.inputs:
             self._reject(self._column(x), self._compare_steps(x))
-        self._stop_if_bad()
+        self._stop_at(list(self.bad))
 
-    def run(self, rows: np.ndarray) -> Iterator[tuple[np.ndarray, list[Cells]]]:
+    def run(self, rows: np.ndarray) -> list[Done]:
         """A batch that fails is halved until the rows at fault are alone."""
         plan = self.plan
         batch = batches.build(plan.inputs, self.columns, rows, plan.sharing == batches.PADDED)
@@ -100,15 +115,16 @@ class _Work:
             problem = str(error)
         else:
             named = dict(zip(self.runner.output_names, results, strict=True))
-            yield rows, [output.cut(named, batch) for output in plan.outputs]
-            return
+            return [(rows, [output.cut(named, batch) for output in plan.outputs])]
         if len(rows) > 1:
-            for half in np.array_split(rows, 2):
-                yield from self.run(half)
-            return
+            return [done for half in np.array_split(rows, 2) for done in self.run(half)]
         column, problem = self._blame(rows, problem)
         self._reject(column, {int(rows[0]): problem})
-        self._stop_if_bad()
+        self._stop_at([int(rows[0])])
+        return []
+
+    def good_rows(self) -> np.ndarray:
+        return np.delete(np.arange(len(self.chunk)), list(self.bad))
 
     def _tokenize(self) -> dict[str, Cells]:
         plan, columns = self.plan, []
@@ -182,9 +198,9 @@ class _Work:
             if row not in self.bad:
                 self.bad[row] = BadRow(self.chunk.path, *self.chunk.place(row), column, problem)
 
-    def _stop_if_bad(self) -> None:
-        if self.bad and not self.skip_bad_rows:
-            raise BadRowError(str(self.bad[min(self.bad)]))
+    def _stop_at(self, rows: list[int]) -> None:
+        if rows and not self.skip_bad_rows:
+            raise BadRowError(str(self.bad[min(rows)]))
 
 
 def _in_shape(x: Input, tokens: Cells, faults: Faults) -> Cells:

@@ -25,6 +25,7 @@ from onnxseq.runtime.onnxruntime_backend import (
 from onnxseq.runtime.signature import Signature
 
 BACKENDS = ("reference", "extensions", "portable", "native")
+MAX_THREADS = 4096
 _MOST_BYTES = 2**31 - 2**20  # in one serialised model
 
 
@@ -43,9 +44,11 @@ class Runner:
         if backend not in ("auto", *BACKENDS):
             raise Error(f"expected a backend of auto, {', '.join(BACKENDS)}, got {backend!r}")
         if threads is not None and not (
-            isinstance(threads, int | np.integer) and 0 < threads <= 4096
+            isinstance(threads, int | np.integer) and 0 < threads <= MAX_THREADS
         ):
-            raise Error(f"expected threads from 1 to 4096, or None for all, got {threads!r}")
+            raise Error(
+                f"expected threads from 1 to {MAX_THREADS}, or None for all, got {threads!r}"
+            )
         self.options = (backend, threads, providers)
         if backend == "auto":
             backend = "native" if native.is_built() else "portable"
