@@ -2,17 +2,17 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from functools import partial
 
 import numpy as np
 import onnx
 import peers
 from onnx.helper import make_node
-from workload import machine
+from results import Result, show
 
 import onnxseq
 from onnxseq import nn
-from onnxseq.checking.report import table
 from onnxseq.checking.timing import time_interleaved
 
 CASES = [
@@ -30,22 +30,17 @@ CASES = [
 ]
 
 
-def main() -> None:
-    rows = []
+def measure() -> Iterator[Result]:
     for layer, nodes, constants in CASES:
         for shape in (1, 12, 128), (32, 44, 256):
             x = np.random.default_rng(0).standard_normal(shape, np.float32)
             standard = peers.model_of(nodes, {"x": (onnx.TensorProto.FLOAT, [None] * 3)}, constants)
-            models = {"ours": onnxseq.export(layer, (x,)), "standard": standard}
+            models = {"native": onnxseq.export(layer, (x,)), "onnxruntime": standard}
             runs = {n: partial(peers.plain_session(m, 1).run, None) for n, m in models.items()}
             np.testing.assert_array_equal(*(run({"x": x})[0] for run in runs.values()))
             times = time_interleaved({name: (run, [{"x": x}]) for name, run in runs.items()})
-            ours, theirs = times["ours"] * 1e6, times["standard"] * 1e6
-            rows.append(
-                [layer, list(shape), f"{ours:.1f}", f"{theirs:.1f}", f"{ours / theirs:.2f}"]
-            )
-    print(f"{machine()}\n\n{table(['layer', 'input', 'µs', 'standard µs', 'time ratio'], rows)}")
+            yield Result(f"`{layer}` of {list(shape)}", times)
 
 
 if __name__ == "__main__":
-    main()
+    show(measure())

@@ -1,8 +1,8 @@
-"""Packed models against onnxruntime on their sources, with all its optimisations."""
+"""Packed models against onnxruntime on their sources, with all its optimisations.
 
-from __future__ import annotations
+Usage: python benchmarks/packing.py [file of sentences]
+"""
 
-import argparse
 import functools
 import sys
 from pathlib import Path
@@ -11,6 +11,7 @@ import numpy as np
 import onnx
 from corpus import read_sentences
 from huggingface_hub import hf_hub_download
+from results import Result, show
 from tokenizers import Tokenizer
 
 import onnxseq
@@ -21,29 +22,23 @@ sys.path.append(str(Path(__file__).parent.parent / "tests"))
 MINILM = "Xenova/all-MiniLM-L6-v2"
 FILES = {"float32": "onnx/model.onnx", "int8": "onnx/model_quantized.onnx"}
 BATCH = 32
+BATCHES = 8
 # name: model, how the batches are made, threads
 CASES = {
-    "minilm": ("float32", "longest", 1),
-    "minilm-int8": ("int8", "longest", 1),
-    "minilm-128": ("float32", "128", 1),
-    "minilm-buckets": ("float32", "buckets", 1),
-    "minilm-sorted": ("float32", "sorted", 1),
-    "minilm-2-threads": ("float32", "longest", 2),
-    "minilm-batch-1": ("float32", "single", 1),
-    "minilm-no-padding": ("float32", "equal", 1),
-    "int8-batch-1": ("int8", "single", 1),
-    "int8-no-padding": ("int8", "equal", 1),
-    "tagger": ("tagger", "longest", 1),
-    "tagger-2-threads": ("tagger", "longest", 2),
-    "tagger-batch-1": ("tagger", "single", 1),
-    "tagger-no-padding": ("tagger", "equal", 1),
-}
-CHARTED = {
-    "minilm-128": "MiniLM, padded to 128",
-    "minilm": "MiniLM, padded to the longest",
-    "minilm-int8": "MiniLM int8, padded to the longest",
-    "minilm-buckets": "MiniLM, in four length buckets",
-    "tagger": "BiLSTM tagger",
+    "MiniLM, padded to the longest": ("float32", "longest", 1),
+    "MiniLM, padded to 128": ("float32", "128", 1),
+    "MiniLM, one of 4 buckets": ("float32", "buckets", 1),
+    "MiniLM, sorted": ("float32", "sorted", 1),
+    "MiniLM, 2 threads": ("float32", "longest", 2),
+    "MiniLM, batch 1": ("float32", "single", 1),
+    "MiniLM, no padding": ("float32", "equal", 1),
+    "Quantised MiniLM, padded to the longest": ("int8", "longest", 1),
+    "Quantised MiniLM, batch 1": ("int8", "single", 1),
+    "Quantised MiniLM, no padding": ("int8", "equal", 1),
+    "2-layer tagger, padded to the longest": ("tagger", "longest", 1),
+    "2-layer tagger, 2 threads": ("tagger", "longest", 2),
+    "2-layer tagger, batch 1": ("tagger", "single", 1),
+    "2-layer tagger, no padding": ("tagger", "equal", 1),
 }
 
 
@@ -84,22 +79,22 @@ def feeds_for(model, batch, steps=0):
     return {"input_ids": ids, "attention_mask": mask * 1, "token_type_ids": ids * 0}, mask
 
 
-def serve(sentences, count, model, how, threads):
+def serve(sentences, model, how, threads):
     source, packed = models(model)
     sessions = {b: onnxseq.Session(packed, b, threads) for b in ("native", "portable")}
-    sessions["source"] = onnxseq.Session(source, "portable", threads)
-    batches = batches_of(sentences, how, count)
+    sessions["onnxruntime"] = onnxseq.Session(source, "portable", threads)
+    batches = batches_of(sentences, how, BATCHES)
     pairs = [feeds_for(model, batch, 128 * (how == "128")) for batch in batches]
     runs = {name: functools.partial(session.run, None) for name, session in sessions.items()}
     feeds, mask = pairs[0]
-    expected = runs["source"](feeds)[0][mask]
+    expected = runs["onnxruntime"](feeds)[0][mask]
     for backend in ("native", "portable"):
         got = runs[backend](feeds)[0][mask]
         if model == "int8":
             assert np.corrcoef(got.ravel(), expected.ravel())[0, 1] > 0.98
         else:
             np.testing.assert_allclose(got, expected, rtol=1e-4, atol=1e-4)
-    return time_interleaved({name: (run, [f for f, _ in pairs]) for name, run in runs.items()})
+    return time_interleaved({name: (run, [f for f, _ in pairs]) for name, run in runs.items()}, 4)
 
 
 def fine_tune(sentences):
@@ -128,59 +123,19 @@ def fine_tune(sentences):
     padded = (feeds_for("float32", batch)[0] for batch in batches_of(sentences, "longest", 2))
     batches = [(f["input_ids"], f["attention_mask"], np.arange(BATCH) % 2) for f in padded]
     np.testing.assert_allclose(trainer.step(*batches[0]), torch_step(batches[0]), atol=1e-4)
-    steps = {"ours": lambda batch: trainer.step(*batch), "torch": torch_step}
-    times = time_interleaved({name: (step, batches) for name, step in steps.items()})
-    ours, theirs = times["ours"] * 1e3, times["torch"] * 1e3
-    print(f"\nA fine-tuning step: {ours:.0f} ms, PyTorch {theirs:.0f} ms, {theirs / ours:.2f}x")
+    steps = {"native": lambda batch: trainer.step(*batch), "PyTorch": torch_step}
+    return time_interleaved({name: (step, batches) for name, step in steps.items()})
 
 
-def draw(results, path):
-    from matplotlib.figure import Figure
-
-    names = [name for name in CHARTED if name in results]
-    figure = Figure(figsize=(7.5, 1 + 0.5 * len(names)), layout="constrained")
-    axes, rows = figure.subplots(), np.arange(len(names))
-    for shift, backend, label, colour in (
-        (-0.2, "native", "with the native kernels", "#1f5fa8"),
-        (0.2, "portable", "on stock onnxruntime", "#8fb8e0"),
-    ):
-        ratios = [results[name]["source"] / results[name][backend] for name in names]
-        axes.bar_label(
-            axes.barh(rows + shift, ratios, 0.38, label=label, color=colour), fmt=" %.1fx"
-        )
-    axes.axvline(1, color="grey", linewidth=0.8)
-    axes.set_yticks(rows, [CHARTED[name] for name in names])
-    axes.set_xlabel("Speed-up from onnxseq pack: 32 sentences, one thread")
-    axes.invert_yaxis()
-    axes.spines[["top", "right"]].set_visible(False)
-    axes.legend(frameon=False, loc="lower right")
-    figure.savefig(path)
-
-
-def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("text", nargs="?", help="a file of sentences; default: Python's reference")
-    parser.add_argument("--cases", nargs="+", choices=[*CASES, "fine-tuning"])
-    parser.add_argument("--batches", type=int, default=4)
-    parser.add_argument("--chart", help="an .svg or .png file to draw")
-    options = parser.parse_args()
+def measure(text=None):
     tokenizer = Tokenizer.from_file(hf_hub_download(MINILM, "tokenizer.json"))
     tokenizer.no_padding()
-    texts = [" ".join(words) for words in read_sentences(options.text)]
+    texts = [" ".join(words) for words in read_sentences(text)]
     sentences = [tokenizer.encode(text).ids for text in np.random.default_rng(0).permutation(texts)]
-
-    results, cases = {}, options.cases or [*CASES, "fine-tuning"]
-    print("| Case | Source, ms | Native, ms | Native | Portable |\n|---|---|---|---|---|")
-    for name in (name for name in cases if name in CASES):
-        results[name] = times = serve(sentences, options.batches, *CASES[name])
-        source, native, portable = (times[key] * 1e3 for key in ("source", "native", "portable"))
-        ratios = f"{source / native:.2f}x | {source / portable:.2f}x"
-        print(f"| {name} | {source:.2f} | {native:.2f} | {ratios} |", flush=True)
-    if options.chart:
-        draw(results, options.chart)
-    if "fine-tuning" in cases:
-        fine_tune(sentences)
+    for name, case in CASES.items():
+        yield Result(name, serve(sentences, *case))
+    yield Result("MiniLM, a fine-tuning step", fine_tune(sentences))
 
 
 if __name__ == "__main__":
-    main()
+    show(measure(*sys.argv[1:]))

@@ -1,23 +1,31 @@
-"""One bidirectional layer against onnxruntime and PyTorch.
+"""One bidirectional layer against onnxruntime, PyTorch and OpenVINO.
 
 Every contender starts from a list of arrays, so packing or padding is in its time.
+Usage: python benchmarks/recurrent.py [part of a case's name ...]
 """
 
 from __future__ import annotations
 
-import argparse
+import os
+import sys
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
+from unittest import mock
 
 import numpy as np
+import peak
 import peers
 import torch
-from tqdm import tqdm
-from workload import batch_lengths, machine, random_batches
+from results import Result, at_their_best, show
+from workload import batch_lengths, random_batches
 
 import onnxseq
 from onnxseq import nn
-from onnxseq.checking.report import table
 from onnxseq.checking.timing import time_interleaved
+from onnxseq.runtime import native
+
+SECONDS = 6
+Runs = dict[str, Callable[[Any], Any]]
 
 
 class Case(NamedTuple):
@@ -26,80 +34,106 @@ class Case(NamedTuple):
     batch: int = 32
     order: str = "shuffled"
     threads: int = 1
+    int8: bool = False
+    avx2: bool = False
 
     def __str__(self) -> str:
-        threads = f", {self.threads} threads" if self.threads > 1 else ""
-        return f"{self.cell} H {self.hidden}, batch {self.batch}, {self.order}{threads}"
+        notes = {
+            self.order: self.order != "shuffled",
+            f"{self.threads} threads": self.threads > 1,
+            "int8": self.int8,
+            "AVX2": self.avx2,
+        }
+        name = f"Bi{self.cell} H {self.hidden}, batch {self.batch}"
+        return ", ".join([name, *(note for note, holds in notes.items() if holds)])
 
 
-CASES = [
-    *(Case("LSTM", hidden) for hidden in (64, 128, 256, 512)),
-    *(Case("GRU", hidden) for hidden in (128, 256)),
-    *(Case("LSTM", hidden, batch=1) for hidden in (128, 256)),
-    *(Case("LSTM", hidden, threads=2) for hidden in (128, 256)),
-    *(Case("LSTM", hidden, order=order) for order in ("sorted", "equal") for hidden in (128, 256)),
-]
+def cases() -> list[Case]:
+    cells, sizes = ("LSTM", "GRU"), (128, 256, 512)
+    main = [Case(cell, hidden, batch) for batch in (32, 128) for cell in cells for hidden in sizes]
+    is_wider = native.kernels().instruction_set.startswith("avx512")
+    return [
+        *main,
+        *(case._replace(avx2=True) for case in main if is_wider),
+        *(Case("LSTM", hidden, order=order) for order in ("sorted", "equal") for hidden in sizes),
+        *(Case(cell, hidden, threads=2) for cell in cells for hidden in sizes),
+        *(Case(cell, hidden, batch=1) for cell in cells for hidden in sizes),
+        *(Case(cell, hidden, int8=True) for cell in cells for hidden in sizes),
+    ]
 
 
 def as_steps(result: Any) -> np.ndarray:
     if isinstance(result, torch.nn.utils.rnn.PackedSequence):
-        result = [y.numpy() for y in torch.nn.utils.rnn.unpack_sequence(result)]
-    return np.concatenate([y.reshape(len(y), -1) for y in result])
+        result = torch.nn.utils.rnn.unpack_sequence(result)
+    steps = (np.stack(y, 1) if isinstance(y, tuple) else np.asarray(y) for y in result)
+    return np.concatenate([y.reshape(len(y), -1) for y in steps])
 
 
-def measure(case: Case, seconds: float) -> list[str]:
-    most = {512: 8, 256: 32}.get(case.hidden, 64) if case.batch > 1 else 512
-    batches = random_batches(batch_lengths(case.batch, case.order, most), case.hidden)
-    layer = getattr(nn, case.cell)(case.hidden, case.hidden, bidirectional=True, seed=0)
-    model = onnxseq.export(nn.VariableLength(layer), (batches[0],))
-    torch.set_num_threads(case.threads)
-    standard = peers.plain_session(peers.standard_layer(case.cell, layer.weights()), case.threads)
-    contenders = {
+def float_contenders(case: Case, model: Any, weights: dict[str, np.ndarray]) -> Runs:
+    standard = peers.standard_layer(case.cell, weights)
+    padded = peers.padded(peers.plain_session(standard, case.threads))
+    module = peers.torch_layer(case.cell, weights)
+    runs = {
         "native": onnxseq.Session(model, "native", case.threads),
         "portable": onnxseq.Session(model, "portable", case.threads),
-        "padded": peers.padded(standard),
-        "PyTorch": peers.torch_packed(peers.torch_layer(case.cell, layer.weights())),
+        "onnxruntime": padded,
+        "PyTorch: packed": peers.torch_packed(module),
+        "OpenVINO: two passes": peers.openvino_two_passes(case.cell, weights, case.threads),
     }
-    if case.batch > 1:
-        contenders["buckets"] = peers.bucketed(peers.padded(standard))
-    expected = as_steps(contenders["padded"](batches[0]))
-    for run in contenders.values():
-        np.testing.assert_allclose(as_steps(run(batches[0])), expected, atol=1e-5)
-
-    times = time_interleaved({name: (run, batches) for name, run in contenders.items()}, seconds)
-    steps = np.mean([sum(map(len, batch)) for batch in batches])
-    flops = 2 * steps * (layer.weights()["W_l0"].size + layer.weights()["R_l0"].size)
-    ours = times["native"]
-    return [
-        str(case),
-        f"{ours * 1e3:.2f}",
-        f"{flops / ours / 1e9:.0f}",
-        *(
-            f"{times[p] / ours:.2f}x" if p in times else "-"
-            for p in ("padded", "buckets", "PyTorch")
-        ),
-        f"{times['padded'] / times['portable']:.2f}x",
-    ]
+    if case.batch == 1 or case.order == "equal":  # With no padding, a plain tensor is right too.
+        runs["PyTorch: plain"] = peers.torch_plain(module)
+        runs["OpenVINO: plain"] = peers.openvino_plain(case.cell, weights, case.threads)
+    elif case.order == "shuffled":
+        runs["4 buckets"] = peers.bucketed(padded)
+    if case.threads > 1:
+        runs["one thread"] = onnxseq.Session(model, "native", 1)
+    return runs
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("only", nargs="*", help="run the cases whose description has any of these")
-    parser.add_argument("--seconds", type=float, default=4.0, help="for each case, at least")
-    options = parser.parse_args()
-    cases = [c for c in CASES if not options.only or any(text in str(c) for text in options.only)]
-    rows = [measure(case, options.seconds) for case in tqdm(cases, disable=None, leave=False)]
-    header = [
-        "case",
-        "native ms",
-        "GFLOP/s",
-        "vs padded",
-        "vs 4 buckets",
-        "vs PyTorch",
-        "portable vs padded",
-    ]
-    print(f"{machine()}, PyTorch {torch.__version__}\n\n{table(header, rows)}")
+def int8_contenders(case: Case, model: Any, weights: dict[str, np.ndarray]) -> Runs:
+    """onnxruntime has no int8 GRU, so it runs that in float32."""
+    quantised, standard = onnxseq.export(model, int8=True), peers.standard_layer(case.cell, weights)
+    if case.cell == "LSTM":
+        standard = peers.dynamically_quantised(standard)
+    padded = peers.padded(peers.plain_session(standard, 1))
+    return {
+        "native": onnxseq.Session(quantised, "native", 1),
+        "portable": onnxseq.Session(quantised, "portable", 1),
+        "onnxruntime": padded,
+        "4 buckets": peers.bucketed(padded),
+        "float32": onnxseq.Session(model, "native", 1),
+    }
+
+
+def measure_case(case: Case) -> Result:
+    most = 2**23 // case.batch // case.hidden**2 * 2 if case.batch > 1 else 2**16 // case.hidden
+    batches = random_batches(batch_lengths(case.batch, case.order, max(most, 8)), case.hidden)
+    layer = getattr(nn, case.cell)(case.hidden, case.hidden, bidirectional=True, seed=0)
+    model, weights = onnxseq.export(nn.VariableLength(layer), (batches[0],)), layer.weights()
+    torch.set_num_threads(case.threads)
+    with mock.patch.dict(os.environ, {"ONNXSEQ_MAX_ISA": "avx2"} if case.avx2 else {}):
+        runs = (int8_contenders if case.int8 else float_contenders)(case, model, weights)
+        at_peak = peak.multiply_adds(native.kernels().instruction_set)
+
+    exact = as_steps(peers.torch_packed(peers.torch_layer(case.cell, weights))(batches[0]))
+    for name, run in runs.items():
+        got = as_steps(run(batches[0]))
+        if case.int8:
+            assert np.linalg.norm(got - exact) < 0.05 * np.linalg.norm(exact), name
+        else:
+            np.testing.assert_allclose(got, exact, atol=1e-5, err_msg=name)
+
+    if case.threads == 1 and not case.int8:
+        per_step = weights["W_l0"].size + weights["R_l0"].size
+        runs["peak"] = lambda batch: at_peak(sum(map(len, batch)) * per_step)
+    contenders = {name: (run, batches) for name, run in runs.items()}
+    return Result(str(case), at_their_best(time_interleaved(contenders, SECONDS)))
+
+
+def measure(only: Sequence[str] = ()) -> Iterator[Result]:
+    chosen = [case for case in cases() if not only or any(text in str(case) for text in only)]
+    return map(measure_case, chosen)
 
 
 if __name__ == "__main__":
-    main()
+    show(measure(sys.argv[1:]))

@@ -12,6 +12,7 @@ from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 import numpy as np
+from results import markdown
 
 sys.path.insert(0, str(Path(__file__).parent.parent / "tests"))
 from saved_writers import lua, scala, write_t7
@@ -45,7 +46,7 @@ def write(kind, megabytes, path):
     return f"2x{WIDTH}"
 
 
-def measure(kind, megabytes, folder):
+def measure_case(kind, megabytes, folder):
     source = folder / "model"
     # A child starts with its parent's peak, so the parent must stay small.
     with ProcessPoolExecutor(1) as pool:
@@ -58,11 +59,16 @@ def measure(kind, megabytes, folder):
     if status:
         sys.exit(f"exporting {kind} failed")
     peak = usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024)
-    print(f"| {kind} | {size / 1e6:.0f} | {seconds:.1f} | {peak / 1e6:.0f} | {peak / size:.1f}x |")
+    return [kind, f"{size / 1e6:.0f}", f"{seconds:.1f}", f"{peak / 1e6:.0f}", f"{peak / size:.1f}x"]
+
+
+def measure(cases=USUAL):
+    rows = []
+    for kind, megabytes in cases:
+        with tempfile.TemporaryDirectory() as folder:
+            rows.append(measure_case(kind, megabytes, Path(folder)))
+    return ["Model", "File, MB", "Seconds", "Peak memory, MB", "Of the file"], rows
 
 
 if __name__ == "__main__":
-    print("| Model | File, MB | Seconds | Peak memory, MB | Of the file |\n|---|---|---|---|---|")
-    for kind, megabytes in [(kind, 500) for kind in sys.argv[1:]] or USUAL:
-        with tempfile.TemporaryDirectory() as folder:
-            measure(kind, megabytes, Path(folder))
+    print(markdown(*measure([(kind, 500) for kind in sys.argv[1:]] or USUAL)))

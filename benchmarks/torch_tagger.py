@@ -5,16 +5,16 @@ Both take the same padded ids and lengths, so sorting and packing are in their t
 
 from __future__ import annotations
 
-import argparse
+from collections.abc import Iterator
 
 import numpy as np
 import torch
+from results import Result, show
 from torch import nn
 from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
-from workload import batch_lengths, machine
+from workload import batch_lengths
 
 import onnxseq
-from onnxseq.checking.report import table
 from onnxseq.checking.timing import time_interleaved
 
 WORDS, TAGS = 5000, 17
@@ -32,7 +32,7 @@ class Tagger(nn.Module):
         return self.scores(pad_packed_sequence(self.lstm(packed)[0], batch_first=True)[0])
 
 
-def measure(hidden: int, layers: int, seconds: float) -> list[str]:
+def measure_case(hidden: int, layers: int) -> Result:
     rng = np.random.default_rng(0)
     batches = [
         (rng.integers(1, WORDS, (len(n), n.max())) * (np.arange(n.max()) < n[:, None]), n)
@@ -50,26 +50,17 @@ def measure(hidden: int, layers: int, seconds: float) -> list[str]:
             {
                 "native": (lambda batch: native(*batch), batches),
                 "portable": (lambda batch: portable(*batch), batches),
-                "module": (lambda batch: module(*batch), tensors),
+                "PyTorch": (lambda batch: module(*batch), tensors),
             },
-            seconds,
+            seconds=4,
         )
-    return [
-        f"H {hidden}, {layers} layer{'s' * (layers > 1)}",
-        *(f"{times[name] * 1e3:.2f}" for name in ("module", "native")),
-        *(f"{times['module'] / times[name]:.2f}x" for name in ("native", "portable")),
-    ]
+    return Result(f"{layers}-layer tagger H {hidden}", times)
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--seconds", type=float, default=4.0, help="for each case, at least")
-    seconds = parser.parse_args().seconds
+def measure() -> Iterator[Result]:
     torch.set_num_threads(1)
-    rows = [measure(*case, seconds) for case in ((128, 1), (128, 2), (256, 1))]
-    header = ["tagger", "module ms", "native ms", "native vs module", "portable vs module"]
-    print(f"{machine()}, PyTorch {torch.__version__}\n\n{table(header, rows)}")
+    return (measure_case(*case) for case in ((128, 1), (128, 2), (256, 1)))
 
 
 if __name__ == "__main__":
-    main()
+    show(measure())

@@ -2,22 +2,17 @@
 
 from __future__ import annotations
 
-import argparse
-import re
-import subprocess
 import sys
-from collections.abc import Callable
-from importlib.metadata import version
-from pathlib import Path
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
 import peers
-from workload import batch_lengths, machine, random_batches
+from results import Result, show
+from workload import batch_lengths, random_batches
 
 import onnxseq
 from onnxseq import nn
-from onnxseq.checking.report import table
 from onnxseq.checking.timing import time_interleaved
 
 VOCABULARY, TAGS = 5000, 17
@@ -116,7 +111,7 @@ def tagger_step(hidden: int, threads: int) -> Work:
     }, batches
 
 
-WORK = {"forward and backward": layer_gradients, "tagger step": tagger_step}
+WORK = {"BiLSTM forward and backward": layer_gradients, "Tagger's training step": tagger_step}
 
 
 def comparable(result: Any) -> Any:
@@ -125,72 +120,22 @@ def comparable(result: Any) -> Any:
     return np.concatenate(packing.unpack_sequence(result)) if is_packed else result
 
 
-def time_row(name: str, hidden: int, threads: int, seconds: float) -> list[object]:
+def measure_case(name: str, hidden: int, threads: int) -> Result:
     makers, batches = WORK[name](hidden, threads)
     runs = {contender: make() for contender, make in makers.items()}
     for batch in batches[:2]:
         *ours, expected = (comparable(run(batch)) for run in runs.values())
         for result in ours:
             np.testing.assert_allclose(result, expected, rtol=1e-4, atol=1e-4)
-    times = time_interleaved(
-        {contender: (run, batches) for contender, run in runs.items()}, seconds
+    times = time_interleaved({contender: (run, batches) for contender, run in runs.items()}, 4)
+    return Result(f"{name} H {hidden}" + f", {threads} threads" * (threads > 1), times)
+
+
+def measure() -> Iterator[Result]:
+    return (
+        measure_case(name, h, threads) for name in WORK for threads in (1, 2) for h in (128, 256)
     )
-    ratios = [f"{times['PyTorch'] / times[backend]:.2f}x" for backend in ("native", "portable")]
-    return [name, hidden, threads, f"{times['PyTorch'] * 1e3:.1f}", *ratios]
-
-
-def peak_growth(contender: str, hidden: int) -> str:
-    """The peak of a process that trains the tagger, and how much of that the training added."""
-
-    def megabytes(key: str) -> float:
-        return int(re.findall(rf"{key}:\s*(\d+)", Path("/proc/self/status").read_text())[0]) / 1024
-
-    def train(width: int) -> float:
-        makers, batches = tagger_step(width, 1)
-        Path("/proc/self/clear_refs").write_text("5")  # Restarts the peak.
-        before = megabytes("VmRSS")
-        run = makers[contender]()
-        for batch in batches[:16]:
-            run(batch)
-        return megabytes("VmHWM") - before
-
-    train(4)  # Loads every library's code first.
-    added = train(hidden)
-    return f"{megabytes('VmHWM'):.0f} MB ({added:.0f})"
-
-
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--seconds", type=float, default=3.0, help="for each case, at least")
-    parser.add_argument("--threads", type=int, nargs="+", default=[1, 2])
-    parser.add_argument("--memory-of", nargs=2, help=argparse.SUPPRESS)
-    options = parser.parse_args()
-    if options.memory_of:
-        return print(peak_growth(options.memory_of[0], int(options.memory_of[1])))
-    rows = [
-        time_row(n, h, t, options.seconds)
-        for n in WORK
-        for t in options.threads
-        for h in (128, 256)
-    ]
-    print(f"{machine()}, PyTorch {version('torch')}\n")
-    print(table(["work", "H", "threads", "PyTorch ms", "native", "portable"], rows), end="\n\n")
-    command, contenders = (
-        [sys.executable, __file__, "--memory-of"],
-        ["native", "portable", "PyTorch"],
-    )
-    peaks = [
-        [
-            h,
-            *(
-                subprocess.check_output([*command, c, str(h)], text=True).strip()
-                for c in contenders
-            ),
-        ]
-        for h in (128, 256)
-    ]
-    return print(table(["H", *contenders], peaks))
 
 
 if __name__ == "__main__":
-    main()
+    show(measure())

@@ -37,7 +37,7 @@ void for_each_group(Threads& threads, Size directions, const int64_t* lengths, S
     run(index % directions, groups[index / directions]);
   };
   const Size tasks = directions * groups.size();
-  if (affordable >= 1) return threads.run(tasks, task);
+  if (affordable >= 1 && directions * batch > 1) return threads.run(tasks, task);
   for (Size index = 0; index < tasks; ++index) task(index);
 }
 

@@ -8,6 +8,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 Contender = tuple[Callable[[Any], Any], Sequence[Any]]  # a function, and its input for each batch
+_GLANCE = 0.005  # Longer than a tick, at which the time of other threads is counted.
 
 
 def time_interleaved(
@@ -24,6 +25,7 @@ def time_interleaved(
     began, done = time.perf_counter(), 0
     while done < 4 or time.perf_counter() - began < seconds:
         for name, (function, batches) in contenders.items():
+            _let_threads_rest()
             rounds[name].append([_time(function, batch) for batch in batches])
         done += 1
         on_round(time.perf_counter() - began)
@@ -31,6 +33,17 @@ def time_interleaved(
         name: statistics.fmean(map(statistics.median, zip(*times[1:], strict=True)))
         for name, times in rounds.items()
     }
+
+
+def _let_threads_rest(patience: float = 0.5) -> None:
+    """A thread pool spins for a while after its work, on cores that the next contender needs."""
+    deadline = time.perf_counter() + patience
+    while time.perf_counter() < deadline:
+        others, until = time.process_time() - time.thread_time(), time.perf_counter() + _GLANCE
+        while time.perf_counter() < until:
+            pass  # A sleep would cool this core down.
+        if time.process_time() - time.thread_time() - others < _GLANCE / 10:
+            return
 
 
 def _time(function: Callable[[Any], Any], batch: Any) -> float:

@@ -1,0 +1,114 @@
+"""Runs the benchmarks, and writes their tables and chart into the docs.
+
+Each part runs in a process of its own. Its results stay in build/bench, so that `--only` can
+measure some parts again and keep the others.
+"""
+
+from __future__ import annotations
+
+import argparse
+import importlib
+import json
+import re
+import subprocess
+import sys
+from collections import defaultdict
+from pathlib import Path
+
+from chart import draw
+from results import HEADER, Result, markdown
+
+ROOT = Path(__file__).parent.parent
+KEPT = ROOT / "build" / "bench"
+
+SPEED = {
+    "recurrent": "One layer",
+    "streaming": "Streaming",
+    "packing": "Packed models",
+    "torch_tagger": "Exported from PyTorch",
+    "training": "Training",
+    "movement": "Moving data",
+}
+OTHER = ("accuracy", "scoring", "training_memory", "saved_models")
+TAKE_TEXT = ("packing", "accuracy")
+# label: case, peer
+HEADLINES = {
+    "MiniLM, packed": ("MiniLM, padded to the longest", "onnxruntime"),
+    "BiLSTM H 128": ("BiLSTM H 128, batch 32", "onnxruntime"),
+    "BiGRU H 128": ("BiGRU H 128, batch 32", "onnxruntime"),
+    "BiLSTM H 256, int8": ("BiLSTM H 256, batch 32, int8", "onnxruntime"),
+    "BiGRU H 256, int8": ("BiGRU H 256, batch 32, int8", "onnxruntime"),
+    "A tagger's training step": ("Tagger's training step H 128", "PyTorch"),
+}
+
+
+def run_part(name: str, text: str | None) -> None:
+    part = importlib.import_module(name)
+    found = part.measure(text) if name in TAKE_TEXT else part.measure()
+    KEPT.mkdir(parents=True, exist_ok=True)
+    (KEPT / f"{name}.json").write_text(json.dumps(list(found)))
+
+
+def kept(name: str) -> list:
+    path = KEPT / f"{name}.json"
+    return json.loads(path.read_text()) if path.exists() else sys.exit(f"{name} has not run yet")
+
+
+def losses(results: list[Result]) -> str:
+    behind = defaultdict(list)
+    for result in results:
+        for peer in result.seconds.keys() - {"native", "portable", "peak"}:
+            if (ratio := round(result.speed_up(peer), 2)) < 1:
+                behind[peer].append(f"{result.case} ({ratio:.2f}x)")
+    lines = [f"- Behind {peer}: {'; '.join(cases)}." for peer, cases in sorted(behind.items())]
+    return "\n".join(lines) or "No native figure is below 1."
+
+
+def fill(page: Path, parts: dict[str, str]) -> None:
+    """Replaces what lies between `<!-- name -->` and `<!-- end -->`."""
+    text = page.read_text()
+    for name, content in parts.items():
+        before, after = re.split(rf"<!-- {name} -->\n.*?<!-- end -->", text, flags=re.S)
+        text = f"{before}<!-- {name} -->\n{content}\n<!-- end -->{after}"
+    page.write_text(text)
+
+
+def write_docs() -> None:
+    from workload import machine
+
+    groups = {title: [Result(*entry) for entry in kept(name)] for name, title in SPEED.items()}
+    rows = []
+    for title, results in groups.items():
+        rows += [[f"**{title}**", *[""] * len(HEADER[1:])], *(result.row() for result in results)]
+    by_case = {result.case: result for results in groups.values() for result in results}
+    parts = {"machine": machine(), "speed": markdown(HEADER, rows)}
+    parts |= {"losses": losses(list(by_case.values()))}
+    fill(ROOT / "docs" / "performance.md", parts | {name: markdown(*kept(name)) for name in OTHER})
+    bars = {
+        f"{label}\nagainst {peer}": [
+            by_case[case].speed_up(peer, b) for b in ("native", "portable")
+        ]
+        for label, (case, peer) in HEADLINES.items()
+    }
+    draw(bars, ROOT / "docs" / "speed.svg")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument(
+        "text", nargs="?", help="tagged sentences: a word, a tab and a tag to a line"
+    )
+    parser.add_argument("--only", nargs="*", choices=[*SPEED, *OTHER], default=[*SPEED, *OTHER])
+    parser.add_argument("--in-process", help=argparse.SUPPRESS)
+    options = parser.parse_args()
+    if options.in_process:
+        return run_part(options.in_process, options.text)
+    for name in options.only:
+        print(f"measuring {name}", flush=True)
+        text = [options.text] if options.text else []
+        subprocess.run([sys.executable, __file__, *text, "--in-process", name], check=True)
+    return write_docs()
+
+
+if __name__ == "__main__":
+    main()
