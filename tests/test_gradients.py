@@ -45,7 +45,8 @@ def test_each_operator_against_finite_differences(example, rng):
     model.metadata_props.add(key="onnxseq.signature", value='{"version": 1}')
     report = onnxseq.validate(model, feeds, gradients=True)
     assert report.ok, report
-    assert [check.backend for check in report.checks][1:] == [*BACKENDS[1:], "finite differences"]
+    checked = [check["backend"] for check in report.to_dict()["checks"]]
+    assert checked[1:] == [*BACKENDS[1:], "finite differences"]
 
 
 @pytest.mark.parametrize(

@@ -39,7 +39,10 @@ def test_the_tagger_follows_pytorch_and_ends_as_accurate():
         scores, truth = twin(*held_out)
     theirs = (scores.argmax(-1) == truth).float().mean().item()
     assert theirs > 0.8
-    assert script["accuracy"](trainer.model, *held_out) == pytest.approx(theirs, abs=0.01)
+    ours = script["accuracy"](trainer.model, *held_out)
+    assert ours == pytest.approx(theirs, abs=0.01)
+    quantised = onnxseq.export(trainer.model, int8=True)
+    assert script["accuracy"](quantised, *held_out) == pytest.approx(ours, abs=0.003)
 
 
 def test_the_script_goes_from_a_tsv_file_to_a_trained_model(tmp_path):

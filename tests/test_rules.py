@@ -138,10 +138,10 @@ def values(body, shapes, seed):
 
 
 def assert_passes(validator, args):
-    validator.report.checks.clear()
+    validator.checks.clear()
     report = validator.run([validator.given(args)])
     assert report.ok, report
-    assert report.checks[-1].backend == "finite differences"
+    assert validator.checks[-1].backend == "finite differences"
 
 
 @pytest.mark.parametrize(("body", "shapes"), CASES, ids=[" on ".join(case) for case in CASES])

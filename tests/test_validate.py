@@ -17,6 +17,10 @@ from onnxseq import nn
 BATCH = sequences([30, 25], 3)
 
 
+def backends(report, having):
+    return {check["backend"] for check in report.to_dict()["checks"] if check[having] is not None}
+
+
 def ones(*shape):
     return np.ones(shape, np.float32)
 
@@ -43,11 +47,7 @@ def ones(*shape):
 def test_our_models_pass_on_generated_inputs(layer, args):
     report = onnxseq.validate(onnxseq.export(layer, args))
     assert report.ok, report
-    assert {c.backend for c in report.checks if c.difference is not None} >= {
-        "extensions",
-        "portable",
-        "native",
-    }
+    assert backends(report, "difference") >= {"extensions", "portable", "native"}
 
 
 def test_the_report_names_the_first_node_to_differ():
@@ -57,7 +57,7 @@ def test_the_report_names_the_first_node_to_differ():
     next(a for a in node.attribute if a.name == "start").i = 1  # The body still starts at 0.
     report = onnxseq.validate(model, (BATCH,))
     assert not report.ok
-    assert {check.backend for check in report.checks if check.problem} == {"portable", "native"}
+    assert backends(report, "problem") == {"portable", "native"}
     assert f"First node to differ: {node.name} (onnxseq.narrow::Narrow)" in str(report)
     assert json.loads(json.dumps(report.to_dict(), allow_nan=False))["ok"] is False
 
@@ -83,7 +83,7 @@ def test_faults_in_other_peoples_models(body, weights, message):
         parse(f"g (float[N, T, 3] x) => (float[N, T, 3] y) {{ {body} }}", **weights)
     )
     assert not report.ok
-    assert any(re.search(message, check.problem or "") for check in report.checks), report
+    assert any(re.search(message, c["problem"] or "") for c in report.to_dict()["checks"]), report
 
 
 class Tagger(torch.nn.Module):
@@ -143,7 +143,7 @@ def test_our_reference_for_standard_recurrences_agrees_with_onnxruntime(
     model = parse(text, **{name: numbers(rng, (count, *shape)) for name, shape in shapes.items()})
     report = onnxseq.validate(model)
     assert report.ok, report
-    assert any(check.backend == "alone" for check in report.checks)
+    assert "alone" in backends(report, "difference")
 
 
 def test_operators_that_onnxs_reference_gets_wrong(rng):

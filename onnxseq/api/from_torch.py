@@ -8,6 +8,7 @@ from typing import Any
 
 import onnx
 
+from onnxseq.api.int8 import quantise_export
 from onnxseq.api.pack import pack_and_report
 from onnxseq.api.writing import write_model
 from onnxseq.checking.validate import CheckFailed
@@ -21,7 +22,7 @@ from onnxseq.runtime.signature import Signature
 
 
 def export_module(
-    module: Any, args: Any, path: PathLike | None, kwargs: Any, inline: bool
+    module: Any, args: Any, path: PathLike | None, kwargs: Any, inline: bool, int8: bool
 ) -> onnx.ModelProto:
     model, cases = convert(module, args, kwargs)
     zeroed: list[str] = []
@@ -30,7 +31,9 @@ def export_module(
     except Error as error:  # The model is right as it is, only slower.
         message = f"{type(module).__name__} is exported without `pack`: {error}"
         warnings.warn(message, stacklevel=3)
-    if inline:
+    if int8:
+        model = quantise_export(model, [case.feeds for case in cases], inline)
+    elif inline:
         _check(model := inline_bodies(model), cases, zeroed)
     if path is not None:
         write_model(model, path)

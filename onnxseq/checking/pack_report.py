@@ -17,6 +17,7 @@ class PackReport:
     padded_outputs: dict[str, str] = field(default_factory=dict)  # "zero" or "unchanged"
     largest_difference: float | None = None
     quantisation_spread: float | None = None
+    int8_error: float | None = None  # root mean square, relative to the float32 outputs
     batches: int = 0
     speed_up: dict[str, float] = field(default_factory=dict)
     timed_on: str = ""
@@ -49,11 +50,13 @@ class PackReport:
             if self.quantisation_spread is not None:
                 text += f" (quantised, it differs from itself by {self.quantisation_spread:.2g})"
             rows.append(("difference", text))
+        if self.int8_error is not None:
+            rows.append(("int8", f"moves the outputs by {self.int8_error:.2%} of their size"))
         if self.speed_up:
             ratios = ", ".join(f"{ratio:.2f}x {name}" for name, ratio in self.speed_up.items())
             rows.append(("speed-up", f"{ratios}, on {self.timed_on}"))
         lines = [f"{title:<15}{printable(text)}" for title, text in rows]
-        if not (self.packed or self.native):
+        if not (self.packed or self.native) and self.int8_error is None:
             why = "" if self.left else ": it has no standard recurrence, and no masked attention"
             lines.append(f"Nothing to gain, so the model is unchanged{why}.")
         elif self.speed_up and max(self.speed_up.values()) < 1.05:

@@ -85,10 +85,12 @@ class Comparison:
         found.batches = len(runs)
         return found
 
-    def speed_ups(self, source: onnx.ModelProto, threads: int | None) -> dict[str, float]:
+    def speed_ups(
+        self, source: onnx.ModelProto, result: onnx.ModelProto, threads: int | None
+    ) -> dict[str, float]:
         if self.source.backend == "reference":
             return {}
-        sessions = {b: Session(self.packed.model, b, threads) for b in self.backends}
+        sessions = {b: Session(result, b, threads) for b in self.backends}
         sessions["source"], batches = Session(source, "portable", threads), [self.inputs.typical()]
         runners: dict[str, Callable[[Any], Any]]
         runners = {name: functools.partial(s.run, None) for name, s in sessions.items()}
@@ -141,7 +143,7 @@ class Comparison:
             del given[marker.name]
         given |= {name + LENGTHS_SUFFIX: lengths for name in rows if name in given}
         for name, result in self._run(session, given).items():
-            expected, parts = padded[name], self.packed.zeroed.get(name, ((), ""))[0]
+            expected, parts = padded[name], self.packed.outputs.get(name)
             if parts and result.ndim < expected.ndim:
                 at = [[axis.symbols for axis in parts].index(symbol) for symbol in "BT"]
                 expected = np.moveaxis(expected, at, (0, 1))[real]

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass
 from math import isfinite
 from typing import Any
 
@@ -22,33 +22,32 @@ class Check:
     refused: bool = False  # and rightly so, by the reference too
 
 
-@dataclass
 class Report:
     """`ok` says whether every check passed. Printed, it is a table of the largest differences."""
 
-    checks: list[Check] = field(default_factory=list)
-    notes: list[str] = field(default_factory=list)
+    def __init__(self, checks: Sequence[Check], notes: Sequence[str]) -> None:
+        self._checks, self._notes = list(checks), list(notes)
 
     @property
     def ok(self) -> bool:
-        return not any(check.problem for check in self.checks)
+        return not any(check.problem for check in self._checks)
 
     def __bool__(self) -> bool:
         return self.ok
 
     def to_dict(self) -> dict[str, Any]:
-        checks = [asdict(check) for check in self.checks]
+        checks = [asdict(check) for check in self._checks]
         for check in checks:
             if not isfinite(check["difference"] or 0):
                 check["difference"] = None  # JSON has no infinity.
-        return {"ok": self.ok, "checks": checks, "notes": self.notes}
+        return {"ok": self.ok, "checks": checks, "notes": list(self._notes)}
 
     def __str__(self) -> str:
-        cells = {(check.case, check.backend): _cell(check) for check in self.checks}
+        cells = {(check.case, check.backend): _cell(check) for check in self._checks}
         cases, columns = (list(dict.fromkeys(keys)) for keys in zip(*cells, strict=True))
         columns.sort(key=lambda column: column in ("alone", "finite differences"))
         rows = [[case, *(cells.get((case, column), "-") for column in columns)] for case in cases]
-        failures = [check for check in self.checks if check.problem]
+        failures = [check for check in self._checks if check.problem]
         # One fault fails many checks. Each backend's first says it all.
         firsts = {check.backend: check for check in reversed(failures)}
         lines = [
@@ -56,8 +55,8 @@ class Report:
             + (f". First node to differ: {check.node}" if check.node else "")
             for check in reversed(firsts.values())
         ]
-        lines += [f"Note: {note}" for note in self.notes]
-        verdict = f"FAILED: {len(failures)} of {len(self.checks)} checks" if failures else "OK"
+        lines += [f"Note: {note}" for note in self._notes]
+        verdict = f"FAILED: {len(failures)} of {len(self._checks)} checks" if failures else "OK"
         return "\n".join([table(["case", *columns], rows), "", *map(printable, lines), verdict])
 
     __repr__ = __str__

@@ -11,13 +11,14 @@ import numpy as np
 import onnx
 
 from onnxseq.autodiff.gradient_model import gradient_model
-from onnxseq.checking.alone import Results, compare_alone
+from onnxseq.checking.alone import Results, compare_alone, has_empty_row
 from onnxseq.checking.compare import TOLERANCE, compare, worst
-from onnxseq.checking.gradients import FiniteDifferences, forward_part
+from onnxseq.checking.gradients import FiniteDifferences, forward_part, random_gradient
 from onnxseq.checking.inputs import Case, generate_cases
 from onnxseq.checking.locate import first_node_to_differ
 from onnxseq.checking.report import Check, Report
 from onnxseq.checking.roles import roles_of
+from onnxseq.checking.rounding import RoundingSpread, rounds_steps
 from onnxseq.errors import Error, InputError
 from onnxseq.runtime import native
 from onnxseq.runtime.feeds import Feeds, sample_feeds
@@ -79,7 +80,9 @@ class Validator:
         """`truth` is what `model` should equal, and `forward` what it is the gradient model of."""
         if not (isinstance(tolerance, int | float) and 0 <= tolerance < np.inf):
             raise Error(f"expected a tolerance that is a number, not negative, got {tolerance!r}")
-        self.model, self.tolerance, self.report = model, tolerance, Report()
+        self.model, self.tolerance = model, tolerance
+        self.checks: list[Check] = []
+        self.notes: list[str] = []
         self.ports = GradientPorts.of(model)
         if self.ports is not None:
             forward = forward or forward_part(model, self.ports)
@@ -94,9 +97,11 @@ class Validator:
             try:
                 self.sessions[backend] = Session(model, backend)
             except Error as error:
-                self.report.checks.append(Check("loading", backend, problem=str(error)))
+                self.checks.append(Check("loading", backend, problem=str(error)))
         self.quantised = any(node.op_type in _QUANTISE_BY_BATCH for node in all_nodes(model))
         self.spread = 0.0
+        rounds = rounds_steps(model) and "portable" in self.sessions
+        self.rounding = RoundingSpread(model) if rounds else None
         self._explain()
 
     def given(self, args: tuple[Any, ...] | Mapping[str, Any]) -> Case:
@@ -109,13 +114,18 @@ class Validator:
         return generate_cases(self.signature, self.roles)
 
     def run(self, cases: Iterable[Case]) -> Report:
-        checks = self.report.checks
+        checks = self.checks
         for case in cases:
             checks += self._check(case)
+        if self.rounding:
+            self.notes.append(
+                "an int8 step may round either way, so results are held to what rounding every "
+                f"step down would change, {self.rounding.largest:.2g}"
+            )
         if all(check.refused for check in checks):
             problem = "the model refuses every generated input, so give it sample inputs"
             checks.append(Check("any input", "reference", problem=problem))
-        return self.report
+        return Report(checks, self.notes)
 
     def _check(self, case: Case) -> list[Check]:
         try:
@@ -129,6 +139,8 @@ class Validator:
         except Error as error:
             hint = ". A batch size or length may have been frozen in at export"
             return [Check(case.name, "reference", problem=f"{error}{hint}")]
+        if self.rounding:
+            self.rounding.include(case.feeds)
         checks = [Check(case.name, "reference", problem=self._frozen_output(case.feeds, expected))]
         last = self._alone(case) if self.ports is None else self._differences(case, expected)
         tolerance = max(self.tolerance, self.spread)
@@ -145,16 +157,15 @@ class Validator:
         if not names:
             return case
         rng, outputs = np.random.default_rng(0), self.forward.run(names, case.feeds)
-        # Of norm 1, so that gradients, and their rounding, do not grow with the batch.
         seeds = {
-            name + SUFFIX: np.asarray(
-                np.isfinite(y) * rng.standard_normal(y.shape) / max(y.size, 1) ** 0.5, y.dtype
-            )
-            for name, y in zip(names, outputs, strict=True)
+            name + SUFFIX: random_gradient(rng, y) for name, y in zip(names, outputs, strict=True)
         }
         return dataclasses.replace(case, feeds=case.feeds | seeds)
 
     def _differences(self, case: Case, expected: Results) -> list[Check]:
+        is_nan = self.ports and any(np.isnan(expected[y]).any() for y in self.ports.outputs)
+        if is_nan and has_empty_row(self.roles, case.feeds):
+            return []  # A mean or a softmax over no steps has no gradient.
         found = self.differences.check(case.feeds, expected, self.tolerance)
         return [Check(case.name, "finite differences", found.largest, found.problem)]
 
@@ -165,7 +176,8 @@ class Validator:
             together = run(case.feeds)
         except Error:
             return []  # Its own check reports that.
-        found = compare_alone(run, self.signature, self.roles, case.feeds, together, self.tolerance)
+        tolerance = max(self.tolerance, self.rounding.largest if self.rounding else 0)
+        found = compare_alone(run, self.signature, self.roles, case.feeds, together, tolerance)
         if found is None:
             return []
         if self.quantised and np.isfinite(found.largest):
@@ -179,8 +191,9 @@ class Validator:
             got = self._runner(self.sessions[backend])(case.feeds)
         except Error as error:
             return Check(case.name, backend, problem=str(error))
-        found = worst(compare(name, got[name], expected[name], tolerance) for name in self.outputs)
-        located = any(check.node and check.backend == backend for check in self.report.checks)
+        within = self.rounding.compare if self.rounding else compare
+        found = worst(within(name, got[name], expected[name], tolerance) for name in self.outputs)
+        located = any(check.node and check.backend == backend for check in self.checks)
         node = None
         if found.problem and not located:
             node = first_node_to_differ(self.model, backend, case.feeds, tolerance)
@@ -227,18 +240,18 @@ class Validator:
         if find_spec("onnxruntime_extensions"):
             backends.insert(0, "extensions")
         else:
-            self.report.notes.append("extensions is not checked: onnxruntime-extensions is missing")
+            self.notes.append("extensions is not checked: onnxruntime-extensions is missing")
         try:
             native.kernels()
         except Error as error:
             if native.is_built():
                 raise
-            self.report.notes.append(f"native is not checked: {error}")
+            self.notes.append(f"native is not checked: {error}")
             return backends
         return [*backends, "native"]
 
     def _explain(self) -> None:
-        notes = self.report.notes
+        notes = self.notes
         if borrowed := getattr(self.reference._backend, "borrowed", None):
             names = ", ".join("::".join(filter(None, kind)) for kind in borrowed)
             notes.append(f"no reference exists for {names}, so unoptimised onnxruntime stands in")

@@ -7,10 +7,11 @@ from functools import partial
 
 import numpy as np
 
-from onnxseq.checking.compare import compare, worst
+from onnxseq.checking.compare import TOLERANCE, compare, worst
 from onnxseq.checking.inputs import generate, sentence_lengths
 from onnxseq.checking.report import table
 from onnxseq.checking.roles import roles_of
+from onnxseq.checking.rounding import RoundingSpread, rounds_steps
 from onnxseq.checking.timing import time_interleaved
 from onnxseq.cli import common, datafiles
 from onnxseq.errors import printable
@@ -51,7 +52,10 @@ def main(options: argparse.Namespace) -> int:
     sessions = [Session(options.model, backend, options.threads) for backend in backends]
     runs = {session.backend: partial(session.run, None) for session in sessions}
     first, *others = (run(batches[0]) for run in runs.values())
-    agreement = worst(compare("the result", other, first) for other in others)
+    tolerance = TOLERANCE
+    if rounds_steps(model):
+        tolerance = max(tolerance, RoundingSpread(read_model(options.model), batches[:1]).largest)
+    agreement = worst(compare("the result", other, first, tolerance) for other in others)
     with common.progress(total=options.seconds, bar_format="{l_bar}{bar}|") as bar:
         times = time_interleaved(
             {name: (run, batches) for name, run in runs.items()},

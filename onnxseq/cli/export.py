@@ -40,6 +40,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--inline", action="store_true", help="standard operators only, as OpenVINO needs"
     )
+    parser.add_argument("--int8", action="store_true", help="quantise the LSTM and GRU layers")
 
 
 def main(options: argparse.Namespace) -> int:
@@ -61,6 +62,7 @@ def main(options: argparse.Namespace) -> int:
             kwargs=kwargs,
             weights=options.weights,
             inline=options.inline,
+            int8=options.int8,
         )
     messages = [str(warning.message) for warning in caught]
     for message in messages:

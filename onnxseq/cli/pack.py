@@ -21,6 +21,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument("-o", "--output", help="the packed .onnx file; default: only report")
     parser.add_argument("--ragged", action="store_true", help="take and give ragged batches")
+    parser.add_argument("--int8", action="store_true", help="quantise the LSTM and GRU layers")
     common.add_threads(parser)
 
 
@@ -31,7 +32,13 @@ def main(options: argparse.Namespace) -> int:
         signature = Signature.of(read_model(options.model, external_data=False))
         sample = datafiles.read_sample(options.inputs, signature, _MOST_LINES)
     _, report = pack_and_report(
-        options.model, options.output, sample, options.ragged, timed=True, threads=options.threads
+        options.model,
+        options.output,
+        sample,
+        options.ragged,
+        int8=options.int8,
+        timed=True,
+        threads=options.threads,
     )
     common.show(options, report.to_dict(), str(report))
     return 0

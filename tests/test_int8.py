@@ -1,0 +1,182 @@
+"""The int8 recurrences, and the `int8` option of `export` and `pack`."""
+
+import json
+
+import numpy as np
+import onnx
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from hypothesis.extra.numpy import array_shapes, arrays
+from kernel_checks import int8_inputs
+from pack_sources import Tagger, export_tagger
+from support import BACKENDS, ROOT, assert_close, node_model, numbers, run_node, sequences
+from torch_twins import run_packed, to_numpy, twin
+
+import onnxseq
+from onnxseq import nn
+from onnxseq.cli import main
+from onnxseq.ops.rnn import GRUInt8, LSTMInt8
+from onnxseq.ops.rnn.int8 import quantise_weights
+
+LENGTHS = [3, 1, 9, 0, 2, 14, 1, 5]
+OPERATORS = [
+    LSTMInt8("bidirectional", final_state=True),
+    GRUInt8("bidirectional", linear_before_reset=True, final_state=True),
+    GRUInt8("reverse"),
+]
+
+
+def error_of(got, exact):
+    return np.linalg.norm(got - exact) / np.linalg.norm(exact)
+
+
+def kinds(model):
+    return [node.op_type for node in model.graph.node if node.domain == "onnxseq.rnn"]
+
+
+@pytest.fixture(scope="module")
+def bilstm():
+    layer = nn.VariableLength(nn.LSTM(20, 24, bidirectional=True, seed=0))
+    return onnxseq.export(layer, (sequences(LENGTHS, 20),), int8=True)
+
+
+def test_one_step_by_hand(backend):
+    """x has scale 2, so it counts as [254, -4, 4]: -1.5 and 2.5 round to even."""
+    x, W = np.float32([[254, -3, 5]]), np.int8([[[0, 0, 0], [0, 0, 0], [1, 100, 50]]])
+    scales = np.float32([[1, 1, 0.01]])
+    (y,) = run_node(GRUInt8(), x, [1], W, np.int8([[[0]] * 3]), scales, scales, backend=backend)
+    assert_close(y, np.float32([[0.5 * np.tanh(0.01 * (254 - 400 + 200))]]), 1e-6)
+
+
+@pytest.mark.parametrize("full_range", [False, True])
+@pytest.mark.parametrize("operator", OPERATORS, ids=repr)
+def test_backends_agree_where_no_step_is_near_a_tie(operator, full_range, rng):
+    inputs = int8_inputs(operator, 5, [3, 0, 2, 1], rng, full_range=full_range)
+    model, feeds = node_model(operator, *inputs)
+    onnx.checker.check_model(model, full_check=True)
+    expected, *others = (onnxseq.Session(model, b).run(None, feeds) for b in BACKENDS)
+    for results in others:
+        assert_close(results, expected)
+
+
+@pytest.mark.parametrize(
+    ("cell", "options"), [("LSTM", {}), ("LSTM", {"proj_size": 9}), ("GRU", {"bias": False})]
+)
+def test_stays_near_pytorchs_floats(cell, options):
+    options = options | {"bidirectional": True, "num_layers": 2}
+    layer, batch = getattr(nn, cell)(20, 24, **options), sequences([3, 40, 1, 7], 20)
+    model = onnxseq.export(nn.VariableLength(layer), (batch,), int8=True)
+    assert kinds(model) == [f"{cell}Int8"] * 2
+    exact = np.concatenate(to_numpy(run_packed(twin(cell, layer, 20, 24, **options), batch))[0])
+    for backend in ("portable", "native"):
+        assert 1e-3 < error_of(onnxseq.Session(model, backend)(batch).values, exact) < 0.03
+
+
+def test_bits_do_not_depend_on_the_batch(bilstm, backend):
+    batch = [s * np.float32(10.0**i) for i, s in enumerate(sequences(LENGTHS, 20), -4)]
+    session = onnxseq.Session(bilstm, backend)
+    alone = [session([sequence])[0] for sequence in batch]
+    spoilers = [np.full((4, 20), value, np.float32) for value in (np.inf, 1e30, 1)]
+    spoilers[-1][:, 7] = np.nan
+    together = session([*batch, *spoilers])
+    assert_close(together[: len(batch)], alone, 0)
+    assert np.isnan(together[-1]).all()
+
+
+def test_empty_and_all_zero_steps_are_right_input(bilstm, backend):
+    session, zeros = onnxseq.Session(bilstm, backend), np.zeros((2, 20), np.float32)
+    assert session([]).values.shape == session([zeros[:0]]).values.shape == (0, 48)
+    assert np.isfinite(session([zeros, zeros + 1e-42]).values).all()
+
+
+@pytest.mark.parametrize("backend", ["portable", "native"])
+@pytest.mark.parametrize("cell", [nn.LSTM, nn.GRU])
+def test_a_stream_equals_the_whole_to_the_bit(cell, backend, rng):
+    batch, state = sequences([30, 11], 20), numbers(rng, (2, 1, 40))
+    state = (state, state) if cell is nn.LSTM else state
+    layer = nn.VariableLength(cell(20, 40, return_state=True))
+    session = onnxseq.Session(onnxseq.export(layer, (batch, state), int8=True), backend)
+    whole, chunks = session(batch, state)[0], []
+    for start in range(30):
+        y, state = session([s[start : start + 1] for s in batch], state)
+        chunks.append(y)
+    assert_close([np.concatenate(parts) for parts in zip(*chunks, strict=True)], whole, 0)
+
+
+def test_wrong_input_names_the_layer(bilstm, backend):
+    feeds = {"x": np.zeros((3, 20), np.float32), "x_lengths": np.array([2, 2])}
+    with pytest.raises(onnxseq.Error, match="LSTMInt8: expected lengths that add up"):
+        onnxseq.Session(bilstm, backend).run(None, feeds)
+
+
+@given(arrays(np.float32, array_shapes(min_dims=2, max_side=19), elements=st.integers(-999, 999)))
+def test_quantised_weights_are_near_and_leave_headroom(weights):
+    whole, scales = quantise_weights(weights)
+    assert (np.abs(whole * scales[..., None] - weights) <= 0.5001 * scales[..., None]).all()
+    for row in whole.reshape(-1, whole.shape[-1]).astype(int):
+        for first in (k for k in range(len(row)) if k % 8 in (0, 2)):
+            four = np.concatenate([row[first : first + 2], row[first + 4 : first + 6]])
+            assert max(four.clip(0).sum(), -four.clip(None, 0).sum()) <= 128
+
+
+@pytest.mark.parametrize("inline", [False, True])
+def test_validate_allows_for_rounding_and_no_more(inline, tmp_path):
+    layer, path = nn.VariableLength(nn.GRU(64, 64, seed=0)), tmp_path / "model.onnx"
+    args = (sequences([150, 3, 90], 64),)
+    model = onnxseq.export(layer, args, path, inline=inline, int8=True)
+    report = onnxseq.validate(path, args)
+    assert report.ok, report
+    assert "round either way" in str(report)
+    if not inline:
+        nodes = (n for a in model.functions[0].node for g in a.attribute for n in g.g.node)
+        next(node for node in nodes if node.op_type == "Tanh").op_type = "Softsign"
+        checks = onnxseq.validate(model, args).to_dict()["checks"]
+        assert [check["backend"] for check in checks if check["problem"]] == ["portable"]
+
+
+def test_pack_and_the_export_of_a_module(tmp_path, capsys):
+    torch.manual_seed(0)
+    tagger = Tagger("LSTM", width=32, bidirectional=True).eval()
+    args = (torch.randint(50, (3, 9)), torch.tensor([9, 9, 9]))
+    onnx.save(export_tagger(tagger), source := tmp_path / "source.onnx")
+    assert main(["pack", str(source), "-o", str(tmp_path / "fast.onnx"), "--int8", "--json"]) == 0
+    assert 0 < json.loads(capsys.readouterr().out)["int8_error"] < 0.03
+    assert main(["bench", str(tmp_path / "fast.onnx"), "--seconds", "1"]) == 0
+    for model in (onnx.load(tmp_path / "fast.onnx"), onnxseq.export(tagger, args, int8=True)):
+        assert kinds(model) == ["LSTMInt8"]
+        assert sum(t.ByteSize() for t in model.graph.initializer) < 0.5 * source.stat().st_size
+        got = onnxseq.Session(model)(*(x.numpy() for x in args))[0]
+        assert error_of(got, tagger(*args)[0].detach().numpy()) < 0.03
+
+
+def test_a_torch7_file():
+    source = ROOT / "tests/oracle/torch7/varlen_seqblstm_all"
+    with np.load(source / "case.npz") as case:
+        batch = [case[name] for name in sorted(case) if name.startswith("input")]
+    exact, quick = (onnxseq.export(source / "model.t7", (batch,), int8=on) for on in (False, True))
+    assert set(kinds(quick)) == {"LSTMInt8"}
+    assert error_of(*(onnxseq.Session(m)(batch).values for m in (quick, exact))) < 0.05
+
+
+def test_what_cannot_be_quantised_is_said(bilstm):
+    batch = sequences([3, 2], 4)
+    with pytest.raises(onnxseq.Error, match="int8: expected a model with a ragged LSTM or GRU"):
+        onnxseq.export(nn.VariableLength(nn.RNN(4, 5)), (batch,), int8=True)
+    model = onnxseq.export(nn.VariableLength(nn.GRU(4, 5, num_layers=2)), (batch,))
+    model.graph.input.append(onnx.helper.make_tensor_value_info("W_l0", 1, [1, 15, 4]))
+    with pytest.warns(UserWarning, match="not int8, since its weights are not constant"):
+        assert kinds(onnxseq.export(model, int8=True)) == ["GRU", "GRUInt8"]
+    with pytest.raises(onnxseq.Error, match="LSTMInt8"):
+        onnxseq.grad(bilstm, ["x"])
+
+
+def test_a_large_error_is_a_warning():
+    """One huge feature that the weights ignore takes every step's whole range."""
+    layer, batch = nn.LSTM(8, 8, bias=False), sequences([400, 300], 8)
+    layer.set_weights({"W_l0": layer.weights()["W_l0"] * (np.arange(8) > 0)})
+    for sequence in batch:
+        sequence[:, 0] = 1000
+    with pytest.warns(UserWarning, match="int8 changes an output by"):
+        onnxseq.export(nn.VariableLength(layer), (batch,), int8=True)
