@@ -59,7 +59,7 @@ def random_ids(count, longest=30, seed=0):
 def runner(capsys):
     def run(arguments, status=0):
         """What `onnxseq run` prints, on both streams."""
-        got = main(["run", *shlex.split(arguments), "--threads", "1"])
+        got = main(["run", "--threads", "1", *shlex.split(arguments)])
         printed = capsys.readouterr()
         assert got == status, printed.err
         return printed

@@ -27,7 +27,7 @@ from scoring_support import (
 )
 from support import assert_close, run_python
 
-from onnxseq.datasets import lines, parquet
+from onnxseq.datasets import lines, parquet, plan
 from onnxseq.datasets.journal import Journal
 
 IDS = random_ids(40)
@@ -138,6 +138,26 @@ def test_a_folder_as_spark_writes_it(kind, run):
         assert_scored(output, [row | {"day": "a/b" if row["n"] < 20 else "c"} for row in ROWS])
 
 
+def test_files_that_store_a_column_in_different_ways(run):
+    write_rows("a.parquet", [{"ids": [1], "label": "x"}])
+    ids, label = pa.array([[2]], pa.large_list(pa.int8())), pa.array(["y"]).dictionary_encode()
+    pq.write_table(pa.table({"label": label, "ids": ids}), "b.parquet")
+    run("m.onnx b.parquet a.parquet -o out.parquet")
+    assert_scored("out.parquet", [{"ids": [2], "label": "y"}, {"ids": [1], "label": "x"}])
+
+
+def test_chunks_shrink_when_steps_give_many_numbers(run, monkeypatch):
+    sizes, add = [], Journal.add
+    monkeypatch.setattr(
+        Journal, "add", lambda self, part: sizes.append(part.rows) or add(self, part)
+    )
+    monkeypatch.setattr(plan, "_CHUNK_RESULTS", 300)
+    write_rows("in.parquet", [*ROWS, {"n": 0, "ids": [99]}])
+    assert "in.parquet, row 40," in run("m.onnx in.parquet -o out.jsonl --skip-bad-rows").err
+    assert max(sizes) < 8
+    assert_close(column(read_rows("out.jsonl")[:40], "states", 3), map(padded_states, IDS))
+
+
 def test_no_rows(run):
     Path("in.jsonl").write_text("\n")
     pq.write_table(pa.Table.from_pylist(ROWS)[:0], "in.parquet")
@@ -171,6 +191,7 @@ def test_no_rows(run):
         (".", "has both"),
         ("words.jsonl", "line 1: expected one whole JSON value"),
         ("cut.jsonl.gz", "cannot read cut.jsonl.gz"),
+        pytest.param(f"data -o {'n' * 300}", "too long", id="long name"),
         ("absent", "cannot read absent"),
     ],
 )

@@ -229,6 +229,18 @@ def test_a_wrong_width(kind, run):
     assert y == [y[0], None, [], None, y[0]] and len(y[0]) == 1
 
 
+def test_steps_of_any_width(run):
+    onnx.save(onnxseq.export(nn.VariableLength(nn.Narrow(1, 1, 2)), (sequences([2], 4),)), "m.onnx")
+    write_rows("in.jsonl", [[[1, 2, 3]], [], [[4, 5, 6, 7]]])
+    assert run("m.onnx in.jsonl").out == '{"y": [[2, 3]]}\n{"y": []}\n{"y": [[5, 6]]}\n'
+
+
+def test_threads_change_no_bit(run):
+    save_model(PADDED)
+    job = "m.onnx in.parquet --batch-steps 20"
+    assert run(f"{job} --threads 5").out == run(job).out
+
+
 @pytest.fixture
 def tokenizer(run):
     """It pads and cuts, as those of sentence-transformers do."""

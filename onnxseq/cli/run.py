@@ -91,7 +91,7 @@ def main(options: argparse.Namespace) -> int:
             for bad in summary.bad_rows
         ]
         facts |= asdict(summary) | {"bad_rows": bad_rows}
-        wrote += f": {summary.rows:,} rows"
+        wrote += f": {summary.rows:,} row{'s' * (summary.rows != 1)}"
         wrote += f", {summary.bad_row_count:,} of them skipped" if bad_rows else ""
     if output:
         common.show(options, facts, f"{wrote} ({runner.backend} backend)")

@@ -90,9 +90,9 @@ def run_job(
     streams = any(source.is_stream for source in sources)
     if streams and not isinstance(where, int):
         raise Error("--ray reads files, not standard input or a pipe")
+    total = total_rows(sources)
     # A stream cannot be read again, so its job is like no other.
     job = secrets.token_hex() if streams else _identity(runner, sources, settings)
-    total = total_rows(sources)
     sample, chunks = _peek(read_chunks(sources))
     plan = make_plan(
         read_model(model, external_data=False), runner, sample, settings, listener.note

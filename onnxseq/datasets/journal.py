@@ -6,7 +6,6 @@ A record that a crash cut short fails its checksum, and it and the rest are done
 
 from __future__ import annotations
 
-import fcntl
 import json
 import os
 import struct
@@ -67,6 +66,10 @@ class Journal:
         os.close(self._descriptor)
 
     def _lock(self) -> int:
+        try:
+            import fcntl
+        except ImportError:
+            raise Error("-o needs file locks, which this system lacks: print the rows") from None
         while True:
             # It holds the data, which may be private, whoever may read the folder.
             descriptor = os.open(self.path, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o600)

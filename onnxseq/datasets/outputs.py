@@ -74,7 +74,7 @@ class Output:
             return y, None
         y = np.moveaxis(y, self.time_axis + 1, 1)
         real = np.ones(y.shape[:2], bool)
-        if self.per_step and batch.real is not None:
+        if batch.real is not None and (self.per_step or batch.real.shape == real.shape):
             steps = min(y.shape[1], batch.real.shape[1])
             real[:, :steps], real[:, steps:] = batch.real[:, :steps], False
         return y[real], real.sum(axis=1)

@@ -58,6 +58,10 @@ class Rows:
     def __getitem__(self, rows: slice) -> Rows:
         return Rows(self.path, self.table[rows], self.first + (rows.start or 0))
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A slice of a table would pickle with all of its parent's memory."""
+        return _unpickle, (self.path, to_stream(self.table), self.first)
+
     def place(self, row: int) -> tuple[str, int]:
         return "row", self.first + row
 
@@ -122,6 +126,28 @@ class Rows:
 
     def as_table(self, bad: Collection[int]) -> Any:
         return self.table
+
+
+def to_stream(table: Any) -> Any:
+    """A buffer that grows, or becomes `bytes`, would be copied again."""
+    pa = import_arrow()
+
+    def write(sink: Any) -> Any:
+        with pa.ipc.new_stream(sink, table.schema) as stream:
+            stream.write_table(table)
+        return sink
+
+    content = pa.allocate_buffer(write(pa.MockOutputStream()).size())
+    write(pa.FixedSizeBufferWriter(content))
+    return content
+
+
+def from_stream(content: Any) -> Any:
+    return import_arrow().ipc.open_stream(content).read_all()
+
+
+def _unpickle(path: str, content: Any, first: int) -> Rows:
+    return Rows(path, from_stream(content), first)
 
 
 def _as_text(value: Any) -> str:

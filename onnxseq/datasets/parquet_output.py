@@ -10,7 +10,7 @@ import numpy as np
 
 from onnxseq.arrow_lists import from_numpy, import_arrow
 from onnxseq.datasets.formats import Replay, Scored
-from onnxseq.datasets.parquet import import_parquet
+from onnxseq.datasets.parquet import from_stream, import_parquet, to_stream
 from onnxseq.errors import Error
 
 _GROUP_BYTES = 16 * 2**20
@@ -36,11 +36,11 @@ class Parquet:
             fields.append(pa.field(name, column.type))
             columns.append(column)
         metadata = (table.schema.metadata or {}) | {_RESULTS: str(len(scored.results))}
-        return _encode(pa.Table.from_arrays(columns, schema=pa.schema(fields, metadata)))
+        return to_stream(pa.Table.from_arrays(columns, schema=pa.schema(fields, metadata)))
 
     def write(self, file: BinaryIO, parts: Iterable[bytes], replay: Replay) -> None:
         """Writes as the parts come. If a later one widens the schema, all are written again."""
-        pa, tables = import_arrow(), map(_decode, parts)
+        pa, tables = import_arrow(), map(from_stream, parts)
         first = next(tables)
         wider = []
 
@@ -59,39 +59,35 @@ class Parquet:
                     schema = _unify(schema, table.schema)
                 file.seek(0)
                 file.truncate()
-                _write(file, schema, map(_decode, replay()))
+                _write(file, schema, map(from_stream, replay()))
         except (pa.ArrowInvalid, pa.ArrowTypeError, pa.ArrowNotImplementedError) as error:
             raise Error(
                 f"the rows do not fit one Parquet schema ({error}). Write JSON Lines instead"
             ) from None
 
 
-def _encode(table: Any) -> Any:
-    """A buffer that grows, or becomes `bytes`, would be copied again."""
-    pa = import_arrow()
-
-    def write(sink: Any) -> Any:
-        with pa.ipc.new_stream(sink, table.schema) as stream:
-            stream.write_table(table)
-        return sink
-
-    content = pa.allocate_buffer(write(pa.MockOutputStream()).size())
-    write(pa.FixedSizeBufferWriter(content))
-    return content
-
-
-def _decode(part: bytes) -> Any:
-    return import_arrow().ipc.open_stream(part).read_all()
-
-
 def _unify(schema: Any, other: Any) -> Any:
     """A schema for both, with the results last."""
     if schema.equals(other):
         return schema
-    merged = import_arrow().unify_schemas([schema, other], promote_options="permissive")
+    pa = import_arrow()
+    both = [_without_dictionaries(schema, other), _without_dictionaries(other, schema)]
+    merged = pa.unify_schemas(both, promote_options="permissive")
     shared, results = set(schema.names) & set(other.names), _results(schema)
     fields = [field if field.name in shared else field.with_nullable(True) for field in merged]
-    return import_arrow().schema(sorted(fields, key=lambda f: f.name in results), schema.metadata)
+    return pa.schema(sorted(fields, key=lambda f: f.name in results), schema.metadata)
+
+
+def _without_dictionaries(schema: Any, other: Any) -> Any:
+    """Where one file has categories and another has plain values."""
+    pa, plain = import_arrow(), {field.name for field in other if not _is_coded(field)}
+    return pa.schema(
+        f.with_type(f.type.value_type) if _is_coded(f) and f.name in plain else f for f in schema
+    )
+
+
+def _is_coded(field: Any) -> bool:
+    return import_arrow().types.is_dictionary(field.type)
 
 
 def _results(schema: Any) -> list[str]:

@@ -91,7 +91,8 @@ def make_plan(
         raise Error(f"--column: expected a column after {unnamed[0]}=")
     unreadable = sample.unreadable()
     if 0 in unreadable and len(unreadable) > len(sample) / 2:  # Then it is another kind of file.
-        hint = "" if settings.tokenizer else ". Plain text needs --tokenizer"
+        hint = ". Plain text needs --tokenizer, and a JSON array needs a line for each element"
+        hint = hint if "JSON" in unreadable[0] else ""
         raise InputError(f"{sample.path}, line {sample.place(0)[1]}: {unreadable[0]}{hint}")
     tokenizer, texts = None, []
     if settings.tokenizer:

@@ -34,7 +34,7 @@ def probe(
     stacked = any(x.batch_axis is not None for x in inputs)
     least = runner.signature.ample_sizes.get("steps", 0)
     most = min((x.capacity for x in inputs if x.capacity), default=None)
-    for scale in _SCALES:
+    for scale in _SCALES if least < _MOST_NUMBERS else ():
         try:
             trial = _Trial(runner, inputs, np.clip(_LENGTHS * scale + least, 0, most))
         except Error:
@@ -176,7 +176,8 @@ def _declared(port: Port, inputs: Sequence[Input], stacked: bool) -> Output:
 def _made_up(x: Input, lengths: np.ndarray, ample: int, rng: np.random.Generator) -> Cells:
     axes = flattened_axes(x.shape)
     sizes = [ample if size is None else size for size in x.shape]
-    if math.prod(sizes) * (int(lengths.max()) if axes else 1) > _MOST_NUMBERS * ample:
+    steps = x.capacity or int(lengths.max())
+    if math.prod(sizes) // (ample if axes else 1) * (steps if axes else 1) > _MOST_NUMBERS:
         raise Error("too large to make up")
     shapes = np.tile(np.array(sizes[:axes], np.int64), (len(lengths), 1))
     if axes:

@@ -99,6 +99,10 @@ class _Work:
                 cells = _in_shape(x, as_type(tokens[x.kind], x.dtype, faults), faults)
             else:
                 continue
+            if x.port.ragged and cells.shapes.shape[1] > 1:  # [] does not show its steps' shape.
+                ample = max(self.runner.signature.ample_sizes.values(), default=0)
+                widest = cells.shapes[:, 1:].max(axis=0)
+                cells.shapes[cells.shapes[:, 0] == 0, 1:] = np.where(widest, widest, ample)
             self.columns[x.name] = cells
             self._reject(self._column(x), self._check(x, cells) | faults)
         for x in self.plan.inputs:
