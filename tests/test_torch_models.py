@@ -19,7 +19,9 @@ KINDS = [
     pytest.param(kind, marks=() if kind.__name__ in QUICK else pytest.mark.slow)
     for kind in torch_models.MODELS.values()
 ]
-pytestmark = pytest.mark.filterwarnings("ignore:The PyTorch API of nested tensors")
+pytestmark = pytest.mark.filterwarnings(
+    "ignore:The PyTorch API of nested tensors", "error:.*is exported without"
+)
 GATES = {4: [0, 3, 1, 2], 3: [1, 0, 2], 1: [0]}
 
 

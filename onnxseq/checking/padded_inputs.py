@@ -69,7 +69,9 @@ class PaddedInputs:
             if how == "left padding":
                 rows[:] = rows[:, ::-1].copy()
             elif how == "holes":
-                rows[:, 1::3] = role.padding
+                # The longest row stays whole, for models that count it and expect all the steps.
+                longest = (rows != role.padding).sum(1).argmax()
+                rows[(np.arange(len(rows)) != longest) | (len(rows) == 1), 1::3] = role.padding
             else:
                 rows[-1] = role.padding
         return changed
