@@ -89,6 +89,8 @@ def parse(text, opset=21, imports="", **weights):
 
 
 def run_program(*command, **options):
+    paths = filter(None, [str(ROOT / "tests" / "programs" / "site"), os.environ.get("PYTHONPATH")])
+    options.setdefault("env", os.environ | {"PYTHONPATH": os.pathsep.join(paths)})
     done = subprocess.run(list(map(str, command)), capture_output=True, text=True, **options)
     assert done.returncode == 0, f"exit {done.returncode}\n{done.stdout}\n{done.stderr}"
     return done.stdout

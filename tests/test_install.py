@@ -11,7 +11,8 @@ from support import ROOT, need, run_program
 pytestmark = pytest.mark.outside
 PIP = (sys.executable, "-m", "pip", "--quiet")
 USE = """
-import json, onnxseq
+import json, sys, onnxseq
+sys.modules["torch"] = sys.modules["transformers"] = None  # Users need neither.
 from onnxseq import nn
 model = onnxseq.export(nn.VariableLength(nn.GRU(1, 2)), ([[[1.0]], [[2.0], [3.0]]],), "m.onnx")
 print(json.dumps([onnxseq.__file__, onnxseq.Session("m.onnx").backend]))
