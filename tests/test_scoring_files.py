@@ -265,7 +265,7 @@ def test_a_killed_job_resumes(run):
 @pytest.mark.parametrize("change", ["nothing", "flags", "input", "model"])
 def test_a_stopped_job_resumes_only_if_it_is_the_same(change, run):
     write_rows("in.jsonl", [*ROWS, {"ids": [99]}])
-    job = "m.onnx in.jsonl -o out.jsonl --json"
+    job = "m.onnx in.jsonl -o out.parquet --json"
     assert "40 finished rows are kept" in run(job, 2).err
     if change == "input":
         write_rows("in.jsonl", [*ROWS[::-1], {"ids": [99]}])
@@ -275,8 +275,8 @@ def test_a_stopped_job_resumes_only_if_it_is_the_same(change, run):
     printed = run(job)
     assert json.loads(printed.out)["resumed_rows"] == 40 * (change == "nothing")
     assert ("starts again" in printed.err) == (change != "nothing")
-    run(job.replace("out.jsonl", "fresh.jsonl"))
-    assert read_rows("out.jsonl") == read_rows("fresh.jsonl")
+    run(job.replace("out.parquet", "fresh.parquet"))
+    assert pq.read_table("out.parquet").equals(pq.read_table("fresh.parquet"))
 
 
 def test_two_jobs_do_not_share_an_output(run):

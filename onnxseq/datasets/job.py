@@ -84,7 +84,7 @@ def run_job(
     where: Executor | int = 1,
 ) -> Summary:
     """Without `output`, JSON Lines are printed. `where` is Ray, or a number of threads."""
-    form = format_for(output)
+    form = format_for(output, with_nulls=skip_bad_rows)
     sources = find_sources(inputs, bool(settings.tokenizer), listener.note)
     _check_output(output, form, [*inputs, *(source.path for source in sources)], skip_bad_rows)
     streams = any(source.is_stream for source in sources)
@@ -135,7 +135,7 @@ def run_job(
     return summary
 
 
-def format_for(output: str | None) -> Format:
+def format_for(output: str | None, with_nulls: bool = False) -> Format:
     name = (output or "").lower()
     if name.endswith(".npz"):
         return Npz()
@@ -145,7 +145,7 @@ def format_for(output: str | None) -> Format:
         return JsonLines(name.endswith(".gz"))
     if name.endswith(".gz"):
         raise Error(f"cannot write {output}: Parquet compresses by itself, so leave out .gz")
-    return Parquet()
+    return Parquet(with_nulls)
 
 
 def _peek(chunks: Iterator[Chunk]) -> tuple[Chunk, Iterator[Chunk]]:

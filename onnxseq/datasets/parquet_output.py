@@ -20,8 +20,9 @@ _STALE_METADATA = (b"org.apache.spark.sql.parquet.row.metadata", b"parquet.avro.
 
 
 class Parquet:
-    def __init__(self) -> None:
+    def __init__(self, with_nulls: bool) -> None:
         import_parquet()
+        self._with_nulls = with_nulls
 
     def encode(self, scored: Scored) -> bytes:
         pa, count = import_arrow(), len(scored.chunk)
@@ -30,6 +31,9 @@ class Parquet:
         table = scored.chunk.as_table(set(np.flatnonzero(bad).tolist()))
         fields, columns = list(table.schema), table.columns
         for name, cells in scored.results.items():
+            # Many versions of pyarrow neither write nor read a null in place of a fixed-size list.
+            if self._with_nulls and cells.values.ndim > 1:
+                cells = cells.flatten_to(1)
             column = from_numpy(cells.values, cells.levels())
             if bad.any():
                 column = column.take(pa.array(np.cumsum(~bad) - 1, mask=bad))
