@@ -6,6 +6,7 @@ import os
 import re
 import shlex
 import shutil
+import socket
 import subprocess
 import sys
 import tempfile
@@ -123,3 +124,12 @@ def test_threads_fit_the_cpus(cpus, workers, threads, expected):
 def test_workers_that_would_wait_for_ever_are_refused():
     with pytest.raises(onnxseq.Error, match="room for 2 worker"):
         share_cpus([6, 6], 3, 4)
+
+
+def test_a_wrong_address_fails_at_once(run):
+    with socket.socket() as deaf:
+        deaf.bind(("127.0.0.1", 0))
+        address = f"127.0.0.1:{deaf.getsockname()[1]}"
+        assert "cannot reach Ray" in run(f"m.onnx data --ray {address}", 2).err
+        assert "Ray Client" in run(f"m.onnx data --ray ray://{address}", 2).err
+    assert "expected HOST:PORT" in run("m.onnx data --ray more.parquet", 2).err

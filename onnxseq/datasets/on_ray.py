@@ -8,6 +8,7 @@ from __future__ import annotations
 import logging
 import os
 import pickle
+import socket
 import sys
 from collections.abc import Generator, Iterator, Sequence
 from contextlib import redirect_stdout
@@ -41,6 +42,8 @@ class OnRay:
                 "Ray Data does not run through Ray Client: run onnxseq on a machine of the "
                 "cluster, with --ray auto or --ray HOST:PORT"
             )
+        if self.address not in (LOCAL, "auto"):
+            _knock(self.address)
         _import_ray(self.address == LOCAL)
 
     def __call__(self, task: Task, runner: Runner) -> Generator[Part, None, None]:
@@ -140,6 +143,17 @@ def _import_ray(local: bool) -> Any:
     os.environ.setdefault("RAY_BACKEND_LOG_LEVEL", "fatal")
     require("ray.data", "ray", "--ray")
     return require("ray", "ray", "--ray")
+
+
+def _knock(address: str) -> None:
+    """Ray would go on trying a wrong address for many minutes."""
+    host, _, port = address.rpartition(":")
+    if not (host and port.isdecimal() and len(port) <= 5 and int(port) < 2**16):
+        raise Error(f"--ray: expected HOST:PORT or auto, got {address}")
+    try:
+        socket.create_connection((host.strip("[]"), int(port)), timeout=30).close()
+    except (OSError, UnicodeError) as error:
+        raise Error(f"cannot reach Ray at {address}: {error}") from None
 
 
 def _cpus(ray: Any) -> int:
