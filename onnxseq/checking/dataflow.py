@@ -60,13 +60,14 @@ Values = dict[str, np.ndarray]
 
 class Dataflow:
     def __init__(self, model: onnx.ModelProto) -> None:
-        self._nodes, self._opsets = list(walk(model.graph.node)), opsets_of(model)
+        self._nodes = [node for node in walk(model.graph.node) if node.output]
+        self._opsets = opsets_of(model)
         self._tensors = {tensor.name: tensor for tensor in model.graph.initializer}
         self._uses: defaultdict[str, list[Use]] = defaultdict(list)
         for node in self._nodes:
             for position, name in enumerate(node.input):
                 self._uses[name].append((node, position))
-            if node.op_type == "Constant" and node.attribute and node.output:
+            if node.op_type == "Constant" and node.attribute:
                 self._tensors[node.output[0]] = node.attribute[0].t
 
     def id_limit(self, name: str) -> int | None:
@@ -116,7 +117,7 @@ class Dataflow:
                 continue
             position, values = next((i, varied[x]) for i, x in enumerate(node.input) if x in varied)
             is_key_mask = position == _KEY_MASKS.get(node.op_type)
-            if node.op_type == "Where" and position == 0:
+            if node.op_type == "Where" and position == 0 and len(node.input) == 3:
                 fills = [self._scalars.get(x, np.nan) for x in node.input[1:]]
                 values = np.where(values, *fills)
                 hints.append(~np.isnan(values))
@@ -140,8 +141,10 @@ class Dataflow:
         """The constants whose elements are all one number."""
         known = {name: x for name, t in self._tensors.items() if (x := _scalar(t)) is not None}
         for node in self._nodes:
-            if node.op_type in ("Constant", "ConstantOfShape") and node.attribute and node.output:
-                value = _scalar(onnx.helper.get_attribute_value(node.attribute[0]))
+            if node.op_type in ("Constant", "ConstantOfShape") and node.attribute:
+                given = node.attribute[0]
+                number = {"value_int": given.i, "value_float": given.f}.get(given.name)
+                value = _scalar(given.t) if number is None else np.array(number, float)
                 if value is not None:
                     known[node.output[0]] = value
             elif node.op_type not in ("And", "Or", "Concat"):
@@ -176,7 +179,7 @@ def _evaluate(node: onnx.NodeProto, values: Values, constants: Values) -> bool:
     """Adds the node's result to `values`, if they and `constants` decide it."""
     own = [values[x] for x in node.input if x in values]
     inputs = [values.get(x, constants.get(x)) for x in node.input]
-    if not own or not node.output:
+    if not own:
         return False
     if node.op_type in _ARITHMETIC and all(x is not None for x in inputs):
         try:
@@ -194,15 +197,13 @@ def _evaluate(node: onnx.NodeProto, values: Values, constants: Values) -> bool:
     return True
 
 
-def _scalar(value: Any) -> np.ndarray | None:
-    if isinstance(value, onnx.TensorProto):
-        if math.prod(value.dims) != 1 or value.data_location == value.EXTERNAL:
-            return None
-        try:
-            return np.asarray(onnx.numpy_helper.to_array(value), float).reshape(())
-        except (TypeError, ValueError, KeyError):
-            return None
-    return np.array(value, float) if isinstance(value, int | float) else None
+def _scalar(tensor: onnx.TensorProto) -> np.ndarray | None:
+    if math.prod(tensor.dims) != 1 or tensor.data_location == tensor.EXTERNAL:
+        return None
+    try:
+        return np.asarray(onnx.numpy_helper.to_array(tensor), float).reshape(())
+    except (TypeError, ValueError, KeyError):
+        return None
 
 
 def _attribute(node: onnx.NodeProto, name: str) -> int:
