@@ -7,8 +7,9 @@ RESOLUTION_newest := highest
 # onnxruntime-extensions has none.
 SELECT_newest := -k "not extensions and not tokenizer"
 
-# What rests on onnxruntime's behaviour, or on Python's.
-VERSION_TESTS := backends cli errors operators oracle promises session threads user_code versions
+# What rests on how onnxruntime, pyarrow or Python behaves.
+VERSION_TESTS := backends cli errors operators oracle promises scoring_files session threads \
+	user_code versions
 
 .PHONY: test-oldest test-newest
 
@@ -29,6 +30,6 @@ build/oldest/bin/python build/newest/bin/python: build/%/bin/python:
 
 build/oldest/.installed build/newest/.installed: build/%/.installed: build/wheel | build/%/bin/python
 	$(UV) pip install --python $(@D) --resolution $(RESOLUTION_$*) --upgrade --only-binary :all: \
-		--requirements pyproject.toml --extra arrow
+		--requirements pyproject.toml --extra arrow --extra text
 	$(UV) pip install --python $(@D) --reinstall-package onnxseq build/wheel/*.whl hypothesis pytest
 	touch $@
