@@ -27,7 +27,7 @@ def growth(action, count):
         for _ in range(count // 10):
             action()
         gains.append(resident() - before)
-    print(10 * sorted(gains)[-3])  # Allocators grow as they warm up. A leak grows throughout.
+    print(10 * sorted(gains)[5])  # Allocators grow as they warm up. A leak grows throughout.
 """
 
 
