@@ -43,7 +43,7 @@ def measure(quick: bool = False) -> tuple[list[str], list[list[str]]]:
         net = nn.VariableLength(nn.Sequential(*layers))
         onnxseq.export(net, ([[1, 2], [3]],), folder / "model.onnx")
         table = sentences(count)
-        rows = one_process(folder, table) + on_ray(folder, table[: count * 2 // 5], quick)
+        rows = one_process(folder, table) + on_ray(folder, table[: count // 4], quick)
     return ["Case", "Sequences", "Seconds", "Sequences/s", "Peak MB", "Ratio"], rows
 
 
@@ -58,18 +58,18 @@ def one_process(folder: Path, table: pa.Table) -> list[list[str]]:
     count, trial = len(table), table[: len(table) // 50]
     ways = list(product((64, 256, 1024), sorted({1, CORES})))
     size, callers = min(ways, key=lambda way: in_memory(folder, trial, *way))
-    # Half before the command and half after it, so that a drift in the machine hits both.
-    session = in_memory(folder, table[: count // 2], size, callers)
+    # A share before the command and one after it, so that a drift in the machine hits both.
+    share = count // 5
+    session = in_memory(folder, table[:share], size, callers)
     seconds, peak = command(folder, table, "--threads", CORES)
-    session += in_memory(folder, table[count // 2 :], size, callers)
+    session += in_memory(folder, table[-share:], size, callers)
     check(folder, table)
     small_seconds, small_peak = command(folder, table[: count // 10], "--threads", CORES)
+    ratio = (count / seconds) / (2 * share / session)
     best = f"batches of {size}, {callers} caller(s) on {CORES // callers} thread(s) each"
     return [
-        row(f"`Session` at its best: {best}", count, session),
-        row(
-            f"`run`, {CORES} threads", count, seconds, peak, f"{session / seconds:.0%} of `Session`"
-        ),
+        row(f"`Session` at its best: {best}", 2 * share, session),
+        row(f"`run`, {CORES} threads", count, seconds, peak, f"{ratio:.0%} of `Session`"),
         row(
             "`run`, a tenth of the rows",
             count // 10,
