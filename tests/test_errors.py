@@ -113,6 +113,12 @@ AT_RUN_TIME = {
         VL(nn.GRU(2, 3)),
         [BATCH, ones(2, 1, 3)],
         [BATCH, ones(1, 1, 3)],
+        "GRU: expected initial_h of shape",
+    ),
+    "other rows": (
+        VL(nn.NarrowTable(1)),
+        [BATCH, ones(2, 2)],
+        [BATCH, ones(1, 2)],
         "one row per sequence",
     ),
     "bare array": (VL(nn.Tanh()), [BATCH], [BATCH[0]], r"For a batch of one, pass \[sequence\]"),

@@ -290,11 +290,7 @@ np.save(sys.argv[3], model(dict(np.load(sys.argv[2])))[0])
     [
         (["dense", "gru"], 1),
         (["gru", "attention", "norm"], 5),
-        pytest.param(
-            ["attention"],
-            1,
-            marks=pytest.mark.xfail(reason="OpenVINO cannot Flatten an empty tensor", strict=True),
-        ),
+        (["attention"], 1),
     ],
 )
 def test_a_packed_model_on_openvino_once_inlined(blocks, rows, tmp_path, rng):

@@ -131,3 +131,14 @@ def test_a_final_cell_outlasts_long_padding(backend):
     assert_close(
         c, to_numpy(run_packed(twin("LSTM", layer, 2, 3, bidirectional=True), batch)[1][1])
     )
+
+
+def test_each_sequences_row_may_hold_a_batch(backend, rng):
+    layer = nn.GRU(5, 7, num_layers=2, return_state=True)
+    x, state, batch = numbers(rng, (2, 3, 4, 5)), numbers(rng, (2, 3, 2, 7)), sequences([1, 2], 1)
+    net = nn.VariableLength(nn.Sequential(nn.NarrowTable(1, 2), layer))
+    session = onnxseq.Session(onnxseq.export(net, (batch, x, state)), backend)
+    got = session(batch, x, state)
+    assert_close(got, [np.stack(parts) for parts in zip(*map(layer, x, state), strict=True)])
+    with pytest.raises(onnxseq.Error, match="a state for each sequence"):
+        session(batch, x, state[:, :2])

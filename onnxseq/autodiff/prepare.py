@@ -17,6 +17,7 @@ from onnxseq.errors import Error
 from onnxseq.ops.definition import find
 from onnxseq.ops.emit import emit
 from onnxseq.ops.graph import IR_VERSION, OPSET
+from onnxseq.ops.opset import at_our_opset
 from onnxseq.ops.rnn.standard import CELLS
 from onnxseq.runtime.files import opsets_of
 from onnxseq.runtime.nodes import check_nodes, operator_of
@@ -49,7 +50,7 @@ def prepare(proto: onnx.ModelProto) -> ir.Model:
         model.opset_imports.setdefault("", model.opset_imports.pop("ai.onnx", OPSET))
         proto = ir.to_proto(model)
         if opsets.get("", OPSET) < OPSET:
-            proto = _at_our_opset(proto)
+            proto = at_our_opset(proto)
         for _ in range(_MOST_EXPANSIONS):
             proto = onnx.shape_inference.infer_shapes(proto, data_prop=True)
             if not (kinds := [("", n.op_type) for n in proto.graph.node if n.op_type in EXPANDED]):
@@ -58,7 +59,7 @@ def prepare(proto: onnx.ModelProto) -> ir.Model:
                 proto, kinds, inline_schema_functions=True
             )
         if opsets_of(proto)[""] > OPSET:
-            proto = onnx.shape_inference.infer_shapes(_at_our_opset(proto), data_prop=True)
+            proto = onnx.shape_inference.infer_shapes(at_our_opset(proto), data_prop=True)
         return with_ranks(ir.from_proto(proto))
     except Exception as error:
         cause = error.__cause__ or error
@@ -93,10 +94,3 @@ def _forget_output_sizes(graph: ir.Graph) -> None:
     for y in graph.outputs:
         if y.shape is not None and y.producer() is not None:
             y.shape = ir.Shape(None if isinstance(size, int) else size for size in y.shape)
-
-
-def _at_our_opset(proto: onnx.ModelProto) -> onnx.ModelProto:
-    converted = onnx.version_converter.convert_version(proto, OPSET)
-    if not converted.functions:
-        converted.functions.extend(proto.functions)
-    return converted

@@ -12,7 +12,7 @@ from onnxseq.nn.layer import Layer, generator, uniform
 from onnxseq.nn.scope import Scope
 from onnxseq.nn.sequences import Sequences
 from onnxseq.ops import checks, rnn
-from onnxseq.ops.graph import dims, rank, reshape, size, vector
+from onnxseq.ops.graph import dims, rank, size
 from onnxseq.ops.rnn.common import Recurrent
 
 
@@ -114,7 +114,7 @@ class _Recurrent(Layer):
         if not finals:
             return batch.like_input(y)
         ends = tuple(
-            batch.per_sequence(op.Transpose(op.Concat(*layers, axis=0), perm=[1, 0, 2]))
+            batch.from_states(op.Concat(*layers, axis=0) if layers[1:] else layers[0])
             for layers in zip(*finals, strict=True)
         )
         return batch.like_input(y), ends if len(ends) == 2 else ends[0]
@@ -122,21 +122,20 @@ class _Recurrent(Layer):
     def _initial(self, scope: Scope, batch: Sequences, state: Flow, width: int) -> ir.Value:
         """A given state as the operators take it, `[layers * directions, batch, width]`."""
         op, rows = scope.op, self._layers * len(self._operator.reversals)
-        value = scope.floats(state).value
+        # The operator checks the batch itself.
+        value = scope.floats(state.holding(scope.unchecked.get(state.value, state.value))).value
         expected = f"a state of shape [{rows}, {width}] for each sequence"
         if state.lengths is not None or rank(value) != len(batch.batch_dims) + 2:
             raise Refusal(f"expected {expected}, got a tensor of rank {rank(value)}")
         *leading, has_rows, has_width = dims(value)
-        scope.expect_size(has_rows, rows, expected)
+        certain = scope.expect_size(has_rows, rows, expected)
         scope.expect_size(has_width, width, expected)
         for mine, theirs in zip(leading, batch.batch_dims, strict=True):
             scope.link_sizes(mine, theirs)
-        if len(leading) != 1:
-            wrong = checks.differs(op, op.Shape(value), vector(op, batch.batch_shape, rows, width))
+        if not certain:  # The slices for the layers would hide extra rows.
+            wrong = op.Not(op.Equal(size(op, value, -2), rows))
             value = checks.guard_tensor(op, value, wrong, scope.label, expected)
-            flat = vector(op, size(op, batch.lengths), rows, width)
-            value = reshape(op, value, flat, [None, rows, width])
-        return op.Transpose(value, perm=[1, 0, 2])
+        return batch.to_states(value)
 
 
 class LSTM(_Recurrent):

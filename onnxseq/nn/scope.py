@@ -41,6 +41,7 @@ class Scope:
         self._strides: dict[ir.Value, int] = {}
         self.mixes_batch = False
         self.runs_user_code = False
+        self.unchecked: dict[ir.Value, ir.Value] = {}  # Rows before their count was checked.
         self._names: dict[int, str] = {}  # Layers that hold one array share its first name.
         for name, array in root.weights().items():
             self._names.setdefault(id(array), name)

@@ -6,11 +6,15 @@ import onnx_ir as ir
 
 from onnxseq.nn.flow import Flow, Refusal
 from onnxseq.nn.scope import Scope
-from onnxseq.ops.graph import Dim, dims, reshape, shaped, size, vector
+from onnxseq.ops import checks
+from onnxseq.ops.graph import Dim, dims, merge_leading, reshape, shaped, size, vector
 
 
 class Sequences:
-    """A ragged batch, one sequence `[steps, features]`, or a batch `[batch, steps, features]`."""
+    """A ragged batch, one sequence `[steps, features]`, or a batch `[batch, steps, features]`.
+
+    Each form gets no more nodes than it needs: one costs a twentieth of a streaming step.
+    """
 
     def __init__(self, scope: Scope, x: Flow) -> None:
         op, shape = scope.op, dims(x.value)
@@ -18,17 +22,24 @@ class Sequences:
             wanted = "" if x.lengths is not None else " or [batch, steps, features]"
             raise Refusal(f"expected [steps, features]{wanted}, got an input of rank {x.rank}")
         scope.axis(x, -2)
-        self._op, self._x = op, x
+        self._op, self._x, self._label = op, x, scope.label
+        self.is_single = x.lengths is None and len(shape) == 2
+        # Inside VariableLength, each sequence's row may hold a batch of its own.
+        self._nested = len(shape) > 3
         if x.lengths is not None:
-            self.values, self.lengths = x.value, x.lengths
-            self.batch_dims, self.batch_shape = dims(x.lengths), op.Shape(x.lengths)
+            self.values, self.lengths, self.batch_dims = x.value, x.lengths, dims(x.lengths)
             return
-        self.batch_dims, self.batch_shape = shape[:-2], op.Shape(x.value, end=-2)
-        self.steps = size(op, x.value, -2)
-        count = op.ReduceProd(vector(op, self.batch_shape, 1), keepdims=1)
+        self.batch_dims, self.steps = shape[:-2], size(op, x.value, -2)
+        if self.is_single:
+            self.values, self.lengths = x.value, shaped(self.steps, [1])
+            return
+        self._batch = op.Shape(x.value, end=-2)
+        count = op.ReduceProd(self._batch, keepdims=1) if self._nested else self._batch
         self.lengths = shaped(op.Expand(self.steps, count), [None])
-        flat = vector(op, op.Mul(count, self.steps), size(op, x.value, -1))
-        self.values = reshape(op, x.value, flat, [None, shape[-1]])
+        if isinstance(width := shape[-1], int) and width > 0:
+            self.values = shaped(op.Reshape(x.value, [-1, width]), [None, width])
+        else:
+            self.values = shaped(op.Flatten(x.value, axis=-1), [None, width])
 
     def like_input(self, y: ir.Value) -> Flow:
         """A result with one row per input step, in the input's form."""
@@ -38,14 +49,25 @@ class Sequences:
         return self.with_steps(y, self.steps, dims(x.value)[-2])
 
     def with_steps(self, y: ir.Value, steps: ir.Value, known: Dim | None) -> Flow:
-        op, features = self._op, dims(y)[1]
-        shape = vector(op, self.batch_shape, steps, size(op, y, 1))
-        return self._x.holding(reshape(op, y, shape, [*self.batch_dims, known, features]))
+        op, width = self._op, dims(y)[1]
+        if self.is_single:
+            return self._x.holding(shaped(y, [known, width]))
+        shape = vector(op, self._batch, steps, width if isinstance(width, int) else size(op, y, 1))
+        return self._x.holding(reshape(op, y, shape, [*self.batch_dims, known, width]))
 
-    def per_sequence(self, y: ir.Value) -> Flow:
-        """A result with one row per sequence."""
-        op, x = self._op, self._x
-        known = [*self.batch_dims, *dims(y)[1:]]
-        if x.lengths is not None:
-            return Flow(shaped(y, known), stacked=True)
-        return x.holding(reshape(op, y, vector(op, self.batch_shape, op.Shape(y, start=1)), known))
+    def to_states(self, state: ir.Value) -> ir.Value:
+        """Each sequence's `[rows, size]` as the operators take it, `[rows, batch, size]`."""
+        op = self._op
+        if self._nested:
+            wrong = checks.differs(op, op.Shape(state, end=2), self._batch)
+            expected = "a state for each sequence"
+            state = merge_leading(op, checks.guard_tensor(op, state, wrong, self._label, expected))
+        return op.Unsqueeze(state, [1]) if self.is_single else op.Transpose(state, perm=[1, 0, 2])
+
+    def from_states(self, states: ir.Value) -> Flow:
+        op, x, (rows, _, width) = self._op, self._x, dims(states)
+        y = op.Squeeze(states, [1]) if self.is_single else op.Transpose(states, perm=[1, 0, 2])
+        if self._nested:
+            y = op.Reshape(y, vector(op, self._batch, op.Shape(y, start=1)), allowzero=1)
+        y = shaped(y, [*self.batch_dims, rows, width])
+        return x.holding(y) if x.lengths is None else Flow(y, stacked=True)

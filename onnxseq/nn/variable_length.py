@@ -53,10 +53,13 @@ class VariableLength(Layer):
                 raise Refusal("expected one row per sequence, got a single number")
             scope.link_sizes(dims(rows)[0], dims(first_lengths)[0])
             wrong = op.Not(op.Equal(size(op, rows), size(op, first_lengths)))
-            rows = checks.guard_tensor(
+            checked = checks.guard_tensor(
                 op, rows, wrong, scope.label, "one row per sequence in each entry"
             )
-            return Flow(rows, stacked=True) if flow.lengths is None else Flow(flow.value, rows)
+            scope.unchecked[checked] = rows
+            return (
+                Flow(checked, stacked=True) if flow.lengths is None else Flow(flow.value, checked)
+            )
 
         def leave(flow: Flow) -> Flow:
             if self._last_only and flow.lengths is not None:

@@ -26,6 +26,7 @@ from onnxseq.ops.graph import (
     shaped,
     vector,
 )
+from onnxseq.ops.opset import at_our_opset
 from onnxseq.ops.quarantine import finite_steps, poison
 from onnxseq.ops.variable_length import FromSamples, Plan, ToSamples, ZeroMask
 from onnxseq.runtime.files import ModelSource, opsets_of, read_model
@@ -35,7 +36,7 @@ _FLOATS = (FLOAT, ir.DataType.DOUBLE)
 
 class WrappedGraph(Layer):
     def __init__(self, source: ModelSource, gap: int) -> None:
-        model = _at_our_opset(read_model(source))
+        model = _prepared(read_model(source))
         super().__init__(model.graph.name)
         self._plan, self._opsets, self._graph = Plan(gap), model.opset_imports, model.graph
         ports = (*self._graph.inputs, *self._graph.outputs)
@@ -126,13 +127,13 @@ def _mask_like(op: Op, mask: ir.Value, formal: ir.Value) -> ir.Value:
     return cast(op, op.Unsqueeze(mask, axes) if axes else mask, dtype_of(formal))
 
 
-def _at_our_opset(proto: onnx.ModelProto) -> ir.Model:
+def _prepared(proto: onnx.ModelProto) -> ir.Model:
     try:
         model = ir.from_proto(proto)
         InlinePass()(model)
         RemoveInitializersFromInputsPass()(model)
         if opsets_of(proto).get("") != OPSET:
-            model = ir.from_proto(onnx.version_converter.convert_version(ir.to_proto(model), OPSET))
+            model = ir.from_proto(at_our_opset(ir.to_proto(model)))
     except Exception as error:
-        raise Error(f"VariableLength: cannot bring the graph to opset {OPSET}: {error}") from error
+        raise Error(f"VariableLength: cannot use the graph: {error}") from error
     return model

@@ -113,15 +113,13 @@ class Batch:
         )
 
     def by_head(self, x: ir.Value) -> ir.Value:
-        """`[anything, head size]`"""
+        """`[anything, head size]`. OpenVINO's Flatten goes wrong on an empty tensor."""
         return self.op.Reshape(x, vector(self.op, -1, self.head_size))
 
     def join(self, parts: Sequence[ir.Value]) -> ir.Value:
         """The groups' results as a ragged batch."""
         op = self.op
-        rows = op.Gather(
-            op.Concat(*(op.Flatten(part, axis=3) for part in parts), axis=0), self._slots
-        )
+        rows = op.Gather(op.Concat(*map(self.by_head, parts), axis=0), self._slots)
         return reshape(op, rows, op.Shape(self.like), dims(self.like))
 
 

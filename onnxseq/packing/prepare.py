@@ -6,11 +6,11 @@ from collections.abc import Sequence
 
 import onnx
 import onnx_ir as ir
-from onnx import version_converter
 from onnx_ir.passes import common as passes
 
 from onnxseq.errors import Error
 from onnxseq.ops.graph import IR_VERSION, OPSET
+from onnxseq.ops.opset import at_our_opset
 from onnxseq.ops.rnn.standard import CELLS
 from onnxseq.packing import recurrent
 from onnxseq.packing.editing import attribute, editing, is_used, kind
@@ -24,7 +24,7 @@ def prepare(source: onnx.ModelProto) -> ir.Model:
         if model.functions:
             passes.InlinePass(criteria=lambda f: not f.domain.startswith("onnxseq."))(model)
         if opsets_of(source).get("", OPSET) < OPSET:
-            model = ir.from_proto(_upgraded(ir.to_proto(model) if source.functions else source))
+            model = ir.from_proto(at_our_opset(ir.to_proto(model) if source.functions else source))
         model.opset_imports.setdefault("", OPSET)
         if source.ir_version < 4:  # It had to list its weights as inputs.
             passes.RemoveInitializersFromInputsPass()(model)
@@ -48,30 +48,3 @@ def drop_unused(model: ir.Model, keep: Sequence[ir.Value] = ()) -> None:
     for node in reversed(list(graph)):
         if not any(is_used(output) or output in kept for output in node.outputs):
             graph.remove(node, safe=True)
-
-
-def _upgraded(source: onnx.ModelProto) -> onnx.ModelProto:
-    """onnx's converter drops metadata, so only its nodes and constants are taken."""
-    model = onnx.ModelProto()
-    model.CopyFrom(source)
-    # Declared shapes are often wrong. onnxruntime forgives that, and the converter does not.
-    del model.graph.value_info[:]
-    for output in model.graph.output:
-        if output.type.HasField("tensor_type"):
-            output.type.tensor_type.ClearField("shape")
-    try:
-        converted = version_converter.convert_version(model, OPSET)
-    except Exception as error:
-        raise Error(f"the model cannot be brought to opset {OPSET}: {error}") from None
-    notes = {tuple(node.output): node.metadata_props for node in source.graph.node}
-    weights = {tensor.name for tensor in source.graph.initializer}
-    del model.graph.node[:]
-    model.graph.node.extend(converted.graph.node)
-    model.graph.initializer.extend(t for t in converted.graph.initializer if t.name not in weights)
-    for node in model.graph.node:
-        if not node.metadata_props:
-            node.metadata_props.extend(notes.get(tuple(node.output), ()))
-    for opset in model.opset_import:
-        if opset.domain in ("", "ai.onnx"):
-            opset.domain, opset.version = "", OPSET
-    return model
