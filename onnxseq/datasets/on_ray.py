@@ -139,6 +139,8 @@ def _import_ray(local: bool) -> Any:
         os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"
         os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
         os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")  # For the workers' onnxruntime.
+        # Ray lowers its workers' priority, and on a busy machine they then take a minute to start.
+        os.environ.setdefault("RAY_worker_niceness", "0")
     # Ray's core prints an error about Ray Data's own way of starting actors, on every run.
     os.environ.setdefault("RAY_BACKEND_LOG_LEVEL", "fatal")
     require("ray.data", "ray", "--ray")
