@@ -10,6 +10,7 @@ import os
 import pickle
 import socket
 import sys
+import warnings
 from collections.abc import Generator, Iterator, Sequence
 from contextlib import redirect_stdout
 from dataclasses import dataclass
@@ -76,6 +77,7 @@ class OnRay:
         cpus = [int(node["Resources"].get("CPU", 0)) for node in ray.nodes() if node["Alive"]]
         workers, threads = share_cpus(cpus, self.workers, self.threads)
         logging.getLogger("ray.data").setLevel(logging.CRITICAL)
+        warnings.filterwarnings("ignore", "The minimum number of concurrent actors")  # Few rows.
         context = ray.data.DataContext.get_current()
         context.enable_progress_bars = context.print_on_execution_start = False
         context.execution_options.preserve_order = True
