@@ -5,6 +5,8 @@ PYTEST := $(BIN)/pytest -q -n auto --dist worksteal
 # Python compiles the few modules that get imported, once. pip would compile them all.
 PIP := $(BIN)/pip install --quiet --no-compile
 unexport PYTHONDONTWRITEBYTECODE
+# onnxruntime would report each session to its makers.
+export ORT_DISABLE_TELEMETRY := 1
 NATIVE := $(shell find native -type f)
 
 .PHONY: demo test test-outside test-downloads lint bench docs models

@@ -33,8 +33,8 @@ def measure_case(cell: str, hidden: int) -> Result:
     names = ["h", "c"] if cell == "LSTM" else ["h"]
     stream = np.random.default_rng(0).standard_normal((STEPS, 1, 1, hidden), np.float32)
     zeros = tuple(np.zeros((1, 1, hidden), np.float32) for _ in names)
-    start = zeros if cell == "LSTM" else zeros[0]
-    model = onnxseq.export(layer, (stream[0], start))
+    start = (zeros[0][0], zeros[1][0]) if cell == "LSTM" else zeros[0][0]
+    model = onnxseq.export(layer, (stream[0, 0], start))
     standard = standard_step(cell, layer.weights(), names)
     module = peers.torch_layer(cell, layer.weights())
     torch_cell = getattr(torch.nn, f"{cell}Cell")(hidden, hidden)
@@ -45,7 +45,7 @@ def measure_case(cell: str, hidden: int) -> Result:
 
         def run(steps: np.ndarray) -> Any:
             state = start
-            for x in steps:
+            for x in steps[:, 0]:
                 y, state = session(x, state)
             return y
 

@@ -4,6 +4,7 @@ import os
 # The suite runs one process per core, so more threads would only get in each other's way.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")  # Tests contact nobody.
 
 import numpy as np
 import onnxruntime

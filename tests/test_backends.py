@@ -12,7 +12,7 @@ from support import BACKENDS, assert_close, parse, run_python, sequences
 import onnxseq
 from onnxseq import nn
 from onnxseq.ops.rnn import LSTM
-from onnxseq.runtime import extensions, onnxruntime_backend, session
+from onnxseq.runtime import extensions, onnxruntime_backend, runner
 
 BATCH = sequences([3, 1, 4], 2)
 
@@ -54,11 +54,11 @@ def test_onnxruntimes_profile_names_the_kernels(model, backend, kernels, monkeyp
         options.enable_profiling, options.profile_file_prefix = True, str(tmp_path / "profile")
         return options
 
-    for module in (session, extensions):
+    for module in (runner, extensions):
         monkeypatch.setattr(module, "new_options", profiling)
     served = onnxseq.Session(model, backend)
     served(BATCH)
-    inner = getattr(served._backend, "_session", served._backend)
+    inner = getattr(served._runner.engine, "_session", served._runner.engine)
     events = json.loads(Path(inner.end_profiling()).read_text())
     ran = {event["args"]["op_name"] for event in events if event["name"].endswith("kernel_time")}
     assert ran == kernels if backend == "native" else ran > kernels
@@ -125,3 +125,14 @@ def test_importing_pulls_in_nothing_optional():
     code = "import onnxseq, sys; print(*{name.split('.')[0] for name in sys.modules})"
     heavy = {"torch", "onnxruntime_extensions", "onnxscript", "pyarrow", "ray"}
     assert not heavy & set(run_python(code).split())
+
+
+def test_a_runtime_that_ignores_overloads_fails_with_a_message():
+    """As onnxruntime before 1.27 does: every call gets the last function of its name."""
+    layers = nn.Sequential(nn.Narrow(1, 1, 4), nn.Narrow(1, 2, 1))
+    model = onnxseq.export(layers, (np.ones((2, 6), np.float32),))
+    del model.functions[:-1]
+    for entry in (*model.functions, *model.graph.node):
+        entry.overload = ""
+    with pytest.raises(onnxseq.Error, match=r"needs onnxruntime 1\.27 or later"):
+        onnxseq.Session(model, "portable")

@@ -86,7 +86,7 @@ def test_one_file_runs_on_stock_onnxruntime(body, batch):
     inlined = inline_bodies(model)
     assert not inlined.functions
     assert [opset.domain for opset in inlined.opset_import] == [""]
-    bodies_by_name = {(f.domain, f.name, f.overload) for f in model.functions}
+    bodies_by_name = {(f.domain, f.name, f.overload) for f in model.functions if f.overload}
     assert {
         (n.domain, n.op_type, n.overload) for n in model.graph.node if n.domain
     } == bodies_by_name

@@ -42,7 +42,7 @@ def export(
     is_saved = is_saved_model(source)
     if weights is not None and not is_saved:
         raise Error("export: weights= is for a BigDL file, and the source is not one")
-    if "torch" in sys.modules and isinstance(source, sys.modules["torch"].nn.Module):
+    if (torch := sys.modules.get("torch")) and isinstance(source, torch.nn.Module):
         from onnxseq.api.from_torch import export_module
 
         return export_module(source, args, path, kwargs, inline, int8)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import gc
 import logging
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import replace
 from typing import Any
@@ -24,7 +24,7 @@ from onnxseq.errors import Error
 from onnxseq.ops.emit import inline_bodies
 from onnxseq.runtime import native
 from onnxseq.runtime.files import PathLike, atomic_write
-from onnxseq.runtime.session import Session
+from onnxseq.runtime.runner import Runner
 
 HOLD_BACK = 2**16  # bytes of one weight
 _BRIEF = ("lengths 0 and 1", "batch of one")
@@ -92,7 +92,7 @@ def _cases(validator: Validator, args: tuple[Any, ...], held: dict[str, np.ndarr
     return [replace(case, feeds=case.feeds | held) for case in (validator.given(args), *generated)]
 
 
-class _Recorded(Session):
+class _Recorded(Runner):
     """The reference, run ahead, so that its scratch memory and a backend's never add up."""
 
     def __init__(self, model: onnx.ModelProto, cases: list[Case]) -> None:
@@ -102,5 +102,5 @@ class _Recorded(Session):
             with suppress(Error):  # It comes up again when the case is checked.
                 self._results[id(case.feeds)] = super().run(None, case.feeds)
 
-    def run(self, output_names: Sequence[str] | None, feeds: Mapping[str, Any]) -> list[Any]:
-        return self._results.get(id(feeds)) or super().run(output_names, feeds)
+    def run(self, names: Any, feeds: Mapping[str, Any], *_: Any, **__: Any) -> list[Any]:  # type: ignore[override]
+        return self._results.get(id(feeds)) or super().run(names, feeds)

@@ -24,7 +24,7 @@ from onnxseq.runtime import native
 from onnxseq.runtime.feeds import Feeds, sample_feeds
 from onnxseq.runtime.files import ModelSource, all_nodes, read_model
 from onnxseq.runtime.gradient_io import SUFFIX, GradientPorts
-from onnxseq.runtime.session import Session
+from onnxseq.runtime.runner import Runner
 from onnxseq.runtime.signature import Signature
 
 _QUANTISE_BY_BATCH = ("DynamicQuantizeLinear", "DynamicQuantizeMatMul", "DynamicQuantizeLSTM")
@@ -86,16 +86,16 @@ class Validator:
         self.ports = GradientPorts.of(model)
         if self.ports is not None:
             forward = forward or forward_part(model, self.ports)
-            self.forward = Session(forward, "reference")
+            self.forward = Runner(forward, "reference")
             self.differences = FiniteDifferences(forward, self.ports)
         self.signature = Signature.of(forward or model)
         self.roles = roles_of(forward or truth or model, self.signature)
         self.outputs = [output.name for output in model.graph.output]
-        self.reference = Session(truth or model, "reference")
-        self.sessions: dict[str, Session] = {}
+        self.reference = Runner(truth or model, "reference")
+        self.sessions: dict[str, Runner] = {}
         for backend in self._available() if backends is None else backends:
             try:
-                self.sessions[backend] = Session(model, backend)
+                self.sessions[backend] = Runner(model, backend)
             except Error as error:
                 self.checks.append(Check("loading", backend, problem=str(error)))
         self.quantised = any(node.op_type in _QUANTISE_BY_BATCH for node in all_nodes(model))
@@ -105,7 +105,7 @@ class Validator:
         self._explain()
 
     def given(self, args: tuple[Any, ...] | Mapping[str, Any]) -> Case:
-        calls = self.reference._gradients
+        calls = self.reference.gradients
         if calls is not None and isinstance(args, tuple) and len(args) > len(self.signature.inputs):
             return Case("given inputs", calls.flatten(args, {})[0])
         return Case("given inputs", sample_feeds(self.signature, args))
@@ -212,7 +212,7 @@ class Validator:
                     case.name, backend, problem=f"it ran, though the reference says: {refusal}"
                 )
 
-    def _runner(self, session: Session) -> Callable[[Feeds], Results]:
+    def _runner(self, session: Runner) -> Callable[[Feeds], Results]:
         return lambda feeds: dict(zip(self.outputs, session.run(self.outputs, feeds), strict=True))
 
     def _frozen_output(self, feeds: Feeds, results: Results) -> str | None:
@@ -252,7 +252,7 @@ class Validator:
 
     def _explain(self) -> None:
         notes = self.notes
-        if borrowed := getattr(self.reference._backend, "borrowed", None):
+        if borrowed := getattr(self.reference.engine, "borrowed", None):
             names = ", ".join("::".join(filter(None, kind)) for kind in borrowed)
             notes.append(f"no reference exists for {names}, so unoptimised onnxruntime stands in")
         if self.signature.mixes_batch:

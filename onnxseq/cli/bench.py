@@ -26,7 +26,7 @@ _GENERATED_BATCHES = 8
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     common.add_model(parser)
-    parser.add_argument("inputs", nargs="?", help="an .npz or JSON Lines file; default: generated")
+    common.add_samples(parser, "--batch-size")
     parser.add_argument("--batch-size", type=common.positive, default=32, help="default: 32")
     parser.add_argument("--seconds", type=common.positive, default=2, help="default: 2")
     common.add_backend(parser, None, "time only this one; default: portable and native")

@@ -23,6 +23,11 @@ def add_model(parser: argparse.ArgumentParser, *, optional: bool = False) -> Non
     parser.add_argument("model", nargs="?" if optional else None, help="an .onnx file")
 
 
+def add_samples(parser: argparse.ArgumentParser, rows: object) -> None:
+    described = f"an .npz file, or the first {rows} rows of a data set; default: generated"
+    parser.add_argument("inputs", nargs="?", help=described)
+
+
 def add_backend(parser: argparse.ArgumentParser, default: str | None, help: str) -> None:
     parser.add_argument("--backend", choices=("auto", *BACKENDS), default=default, help=help)
 

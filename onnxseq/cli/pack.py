@@ -14,11 +14,7 @@ _MOST_LINES = 32
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     common.add_model(parser)
-    parser.add_argument(
-        "inputs",
-        nargs="?",
-        help=f"samples: an .npz file, or JSON Lines (the first {_MOST_LINES}); default: generated",
-    )
+    common.add_samples(parser, _MOST_LINES)
     parser.add_argument("-o", "--output", help="the packed .onnx file; default: only report")
     parser.add_argument("--ragged", action="store_true", help="take and give ragged batches")
     parser.add_argument("--int8", action="store_true", help="quantise the LSTM and GRU layers")

@@ -14,11 +14,7 @@ _MOST_LINES = 256
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     common.add_model(parser)
-    parser.add_argument(
-        "inputs",
-        nargs="?",
-        help=f"an .npz file, or JSON Lines (the first {_MOST_LINES}); default: generated",
-    )
+    common.add_samples(parser, _MOST_LINES)
     parser.add_argument("--tolerance", type=float, default=TOLERANCE, help="absolute plus relative")
     parser.add_argument(
         "--gradients", action="store_true", help="also check them, by finite differences"

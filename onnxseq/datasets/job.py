@@ -9,7 +9,7 @@ import sys
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import dataclass, field
 from importlib.metadata import version
 from itertools import chain, islice
@@ -220,6 +220,8 @@ def _is_device(path: str) -> bool:
 def _check_output(output: str | None, form: Format, inputs: list[str], skip_bad_rows: bool) -> None:
     if output is None:
         return
+    with suppress(FileNotFoundError):
+        Path(output).stat()  # From Python 3.14, `is_dir` hides a name that is too long.
     if Path(output).is_dir() or output.endswith(os.sep):
         raise Error(f"cannot write {output}: expected a file's name, got a folder's")
     if isinstance(form, Parquet) and _is_device(output):

@@ -19,6 +19,7 @@ from onnxseq.errors import Error
 from onnxseq.ops.checks import failed_check
 from onnxseq.ops.definition import Operator
 from onnxseq.ops.graph import IR_VERSION, OPSET, SHORTCUT, Dim, Op, dims, dtype_of
+from onnxseq.ops.overloads import add_tripwires
 
 _SINCE = "onnxseq.since"
 Declared = tuple[ir.DataType, tuple[Dim, ...]]
@@ -82,6 +83,7 @@ def tidy(model: ir.Model) -> None:
         passes.OutputFixPass(),
         passes.NameFixPass(),
     )(model)
+    add_tripwires(model)
 
 
 def inline_bodies(model: onnx.ModelProto) -> onnx.ModelProto:

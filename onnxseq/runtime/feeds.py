@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections import namedtuple
 from collections.abc import Callable, Mapping, Sequence
 from functools import cache
-from operator import itemgetter
 from typing import Any
 
 import numpy as np
@@ -40,47 +39,6 @@ def flatten(signature: Signature, args: Sequence[Any], named: Mapping[str, Any] 
     for name, tree in remaining.items():
         _add(feeds, signature, tree, named[name])
     return feeds
-
-
-def flattener(signature: Signature) -> Callable[[Sequence[Any], Mapping[str, Any]], Feeds]:
-    """`flatten` for one signature, with a short cut for arguments that need no conversion."""
-    ports = [tree for tree in signature.inputs if isinstance(tree, Port) and tree.dtype]
-    plain = [(p.name, p.lengths if p.ragged else None, p.dtype) for p in ports]
-    count = len(plain) if len(plain) == len(signature.inputs) else -1
-
-    def flatten_call(args: Sequence[Any], named: Mapping[str, Any]) -> Feeds:
-        if named or len(args) != count:
-            return flatten(signature, args, named)
-        feeds = {}
-        for position, (name, lengths, dtype) in enumerate(plain):
-            value = args[position]
-            if lengths is None:
-                pass
-            elif type(value) is Ragged:
-                feeds[lengths], value = value.lengths, value.values
-            elif type(value) is list and len(value) == 1 and type(value[0]) is np.ndarray:
-                value = value[0]
-                feeds[lengths] = np.array(value.shape[:1], np.int64)
-            else:
-                return flatten(signature, args)
-            if type(value) is not np.ndarray or value.dtype is not dtype:
-                return flatten(signature, args)
-            if not (value.size and value.ndim):
-                return flatten(signature, args)
-            feeds[name] = value
-        return feeds
-
-    return flatten_call
-
-
-def unflattener(tree: Tree, names: Sequence[str]) -> Callable[[Sequence[Any]], Any]:
-    """`unflatten` for results that come in the order of `names`."""
-    if not isinstance(tree, Port):
-        return lambda results: unflatten(tree, dict(zip(names, results, strict=True)))
-    values, lengths = names.index(tree.name), names.index(tree.names[-1])
-    if tree.ragged:
-        return lambda results: unchecked(results[values], results[lengths])
-    return itemgetter(values)
 
 
 def sample_feeds(signature: Signature, args: tuple[Any, ...] | Mapping[str, Any]) -> Feeds:

@@ -5,11 +5,9 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from onnxseq.runtime.feeds import flattener, unflattener
 from onnxseq.runtime.files import ModelSource
-from onnxseq.runtime.runner import BACKENDS, Runner
-
-__all__ = ["BACKENDS", "Session"]
+from onnxseq.runtime.runner import Runner
+from onnxseq.runtime.shortcuts import flattener, unflattener
 
 
 class Session:
@@ -36,9 +34,6 @@ class Session:
         self._runner, self.backend = runner, runner.backend
         self._flatten = flattener(runner.signature)
         self._unflatten = unflattener(runner.signature.outputs, runner.output_names)
-        # For callers inside the package that do not hold a Runner yet.
-        self._signature, self._run = runner.signature, runner.run
-        self._gradients, self._backend = runner.gradients, runner.engine
 
     def __call__(self, /, *args: Any, **named: Any) -> Any:
         runner = self._runner

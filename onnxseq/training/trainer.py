@@ -16,7 +16,7 @@ from onnxseq.checking.roles import roles_of
 from onnxseq.errors import Error
 from onnxseq.runtime.feeds import Feeds, flatten
 from onnxseq.runtime.files import ModelSource, PathLike, atomic_write, read_model, serialize
-from onnxseq.runtime.session import Session
+from onnxseq.runtime.runner import Runner
 from onnxseq.runtime.signature import Signature
 from onnxseq.training import checkpoint as checkpoints
 from onnxseq.training.checkpoint import Progress
@@ -84,7 +84,7 @@ class Trainer:
         # The model less the weights that the state holds. Only a fresh copy frees their memory.
         self._outline = _copy(_with_data(source, dict.fromkeys(self._graph.weights, np.empty(0))))
         self._state, self._graph.state = self._graph.state, {}
-        self._session = Session(self._graph.model, backend, threads)
+        self._runner = Runner(self._graph.model, backend, threads)
         self._outputs = [LOSS, COUNT, *(name + NEXT for name in self._state)]
 
     @property
@@ -186,7 +186,7 @@ class Trainer:
         # every gradient is known.
         into = {name + NEXT: array for name, array in self._state.items() if name != STEP}
         try:
-            loss, count, *state = self._session._run(
+            loss, count, *state = self._runner.run(
                 self._outputs, feeds, self._state | {RATE: self._rate()}, into
             )
         except Error as error:
@@ -208,13 +208,13 @@ class Trainer:
         weights = {name: self._state[name] for name in self._graph.weights}
         batches = data.batches(np.arange(data.size), batch_size)
         losses, counts = np.array(
-            [self._judge._run([LOSS, COUNT], b, weights) for b in batches], float
+            [self._judge.run([LOSS, COUNT], b, weights) for b in batches], float
         ).T
         return float(losses @ counts / max(counts.sum(), 1))
 
     @cached_property
-    def _judge(self) -> Session:
-        return Session(loss_graph(self.model, self._recipe, self._graph.weights), *self._options)
+    def _judge(self) -> Runner:
+        return Runner(loss_graph(self.model, self._recipe, self._graph.weights), *self._options)
 
     def _rate(self) -> np.ndarray:
         return np.array(number("learning_rate", self._schedule(self.steps)), np.float32)
