@@ -13,7 +13,7 @@ from onnxseq.ops.variable_length import Plan
 flags = st.booleans()
 generators = st.integers(0, 999).map(np.random.default_rng)
 # Around each vector width, and each tile's.
-widths = st.integers(1, 9) | st.sampled_from([15, 16, 17, 31, 33, 64, 65, 130])
+widths = st.integers(1, 9) | st.sampled_from([15, 16, 17, 31, 33, 64, 65, 125, 130])
 # The last two have more sequences than a schedule has lanes, and more steps than a block.
 batches = st.lists(st.integers(0, 6), max_size=9) | st.sampled_from([[2] * 50, [99, 0, 26, 1]])
 

@@ -10,7 +10,7 @@ from onnxseq.ops.rnn import GRU, LSTM, RNN, GRUInt8, LSTMInt8, gradient
 from onnxseq.ops.rnn.int8 import quantise_weights
 
 # Around each vector width, and each tile's.
-HIDDEN_SIZES = [1, 3, 4, 7, 8, 9, 16, 17, 33, 64, 70, 130]
+HIDDEN_SIZES = [1, 3, 4, 7, 8, 9, 16, 17, 33, 64, 70, 130, 157]
 BATCHES = [[1], [9], [3, 3], [0, 5, 2, 0], [2] * 7, [4] * 55, [40, *range(14), 1, 1, 1]]
 
 

@@ -24,7 +24,7 @@ LENGTHS = [1, 2, 3, 4, 7, 96, 97, 98, 101, 101]
 )
 def test_it_gives_the_bits_of_the_batch(operator, limit, monkeypatch, rng):
     monkeypatch.setenv("ONNXSEQ_MAX_ISA", limit)
-    for hidden in (97, 128, 150):
+    for hidden in (110, 128, 157):
         inputs = recurrent_inputs(operator, hidden, LENGTHS, rng)
         model, feeds = node_model(operator, *inputs)
         session = open_with(onnxseq.library_path(), model)

@@ -6,7 +6,7 @@
 #include <limits>
 #include <vector>
 
-#include "kernels/memory.h"
+#include "kernels/matrix.h"
 
 namespace onnxseq {
 namespace {
@@ -23,8 +23,8 @@ class Worker {
         stride_(call.heads * call.head_size),
         width_(round_up(call.head_size, micro.lanes)),
         most_keys_(round_up(longest, micro.lanes)),
-        keys_(most_keys_ * call.head_size),
-        values_(longest * width_),
+        keys_(round_up(longest, 2 * micro.lanes) * call.head_size),
+        values_(longest * round_up(width_, 2 * micro.lanes)),
         scores_(kQueries * most_keys_),
         mixed_(kQueries * width_),
         bias_(most_keys_),
@@ -65,19 +65,21 @@ class Worker {
   // Lays k transposed, and v, out in the panels that Microkernels::multiply reads.
   void repack(const float* k, const float* v, Size length, Size columns) {
     const Size lanes = micro_.lanes, size = call_.head_size;
-    if (columns > length) std::fill_n(keys_.data() + (columns - lanes) * size, lanes * size, 0.f);
+    const Size pair = 2 * lanes, last = (length - 1) / pair * pair;
+    if (columns > length) std::fill_n(keys_.data() + last * size, pair * size, 0.f);
     for (Size first = 0; first < length; first += lanes) {
-      for (Size lane = 0; lane < std::min(lanes, length - first); ++lane, k += stride_) {
-        float* key = keys_.data() + first * size + lane;
-        for (Size d = 0; d < size; ++d) key[d * lanes] = k[d];
+      float* key = keys_.data() + panel_start(first, size, lanes);
+      for (Size lane = 0; lane < std::min(lanes, length - first); ++lane, ++key, k += stride_) {
+        for (Size d = 0; d < size; ++d) key[d * pair] = k[d];
       }
     }
     // Lanes beyond the head's size keep whatever they held: their results are never read.
     for (Size d = 0; d < size; d += lanes) {
       const Size count = std::min(lanes, size - d);
+      float* const panel = values_.data() + panel_start(d, length, lanes);
       for (Size step = 0; step < length; ++step) {
         const float* from = v + step * stride_ + d;
-        float* to = values_.data() + d * length + step * lanes;
+        float* to = panel + step * pair;
         Size i = 0;  // Copies of a fixed size are inlined, where one of `count` would be a call.
         for (; i + 4 <= count; i += 4) std::memcpy(to + i, from + i, 4 * sizeof(float));
         for (; i < count; ++i) to[i] = from[i];

@@ -34,7 +34,7 @@ void Matrix::add_bias(Size block, const float* values) {
 }
 
 PackedMatrix::PackedMatrix(const Microkernels& micro, Size blocks, Size block_size, Size depth)
-    : Matrix(micro, blocks, block_size, depth), values_(columns_ * depth) {}
+    : Matrix(micro, blocks, block_size, depth), values_(round_up(columns_, 2 * micro.lanes) * depth) {}
 
 PackedMatrix::PackedMatrix(const Microkernels& micro, const SourceRows<float>& source)
     : PackedMatrix(micro, source.blocks, source.block_size, source.depth) {
@@ -42,7 +42,7 @@ PackedMatrix::PackedMatrix(const Microkernels& micro, const SourceRows<float>& s
     for (Size row = 0; row < block_size_; row += micro.lanes) {
       micro.transpose(source.data + source.index(block, row) * depth_,
                       std::min(micro.lanes, block_size_ - row), depth_,
-                      values_.data() + (block * padded_ + row) * depth_);
+                      values_.data() + panel_start(block * padded_ + row, depth_, micro.lanes));
     }
   }
 }
@@ -52,7 +52,7 @@ PackedMatrix PackedMatrix::of_rows(const Microkernels& micro, const float* sourc
   PackedMatrix packed(micro, 1, columns, depth);
   for (Size column = 0; column < columns; column += micro.lanes) {
     micro.copy_panel(source + column, std::min(micro.lanes, columns - column), columns, depth,
-                     packed.values_.data() + column * depth);
+                     packed.values_.data() + panel_start(column, depth, micro.lanes));
   }
   return packed;
 }

@@ -5,6 +5,12 @@
 
 namespace onnxseq {
 
+// Where the vector that starts at `column` begins in Product::b. Vectors share a panel in twos,
+// since the cache serves a few long streams faster than many short ones.
+constexpr Size panel_start(Size column, Size depth, Size lanes) {
+  return column / (2 * lanes) * (2 * lanes) * depth + column % (2 * lanes);
+}
+
 struct Rows {
   float* data;
   Size stride;

@@ -16,7 +16,7 @@ struct Product {
   Size rows, depth;
   Size columns;           // a multiple of Microkernels::lanes
   const float* const* a;  // one pointer per row
-  const float* b;         // [columns / lanes][depth][lanes]
+  const float* b;         // [columns / (2 * lanes), rounded up][depth][2][lanes]
   const float* start;     // may be `c`
   Size start_stride;      // 0 repeats one row: a bias
   float* c;
@@ -26,7 +26,7 @@ struct Product {
   // For a product on a part of b:
   Size b_depth = depth;   // what each of its panels holds
   Size blocks = 1;        // `columns` is the width of each block, in b, start and c
-  Size block_stride = 0;  // in columns
+  Size block_stride = 0;  // in columns, a multiple of 2 * lanes
 };
 
 // Each block's columns come in slabs of this many vectors: see kernels/state_matrix.h.
@@ -69,7 +69,7 @@ struct Microkernels {
   void (*multiply)(const Product&);
   // Sums the depth up to the end of each column's slab, and the rest apart, then adds the two.
   void (*multiply_halves)(const Product&);
-  // These fill one [depth][lanes] panel: from `count` rows of `depth` floats, or `count` columns.
+  // These fill one vector's half of a panel: from `count` rows of `depth` floats, or `count` columns.
   void (*transpose)(const float* rows, Size count, Size depth, float* panel);
   void (*copy_panel)(const float* columns, Size count, Size stride, Size depth, float* panel);
   void (*multiply_int8)(const Int8Product&);

@@ -32,7 +32,7 @@ PackedDirection pack_direction(const Microkernels& micro, const RnnOptions& opti
   to.input = pack(micro, weights.w, {start, gates}, hidden, weights.input);
 
   const Gates recurrent = resets_first ? Gates{start, 2} : Gates{start, gates, gru ? 2 : 0};
-  if (options.int8 || resets_first || weights.p || hidden < StateMatrix::kLeastSize) {
+  if (options.int8 || resets_first || weights.p || !StateMatrix::suits(hidden, micro.lanes)) {
     to.recurrent = pack(micro, weights.r, recurrent, hidden, output);
   } else {
     auto matrix =

@@ -32,7 +32,7 @@ void StateMatrix::part(Slab slab, Slab depth, const float* const* states, Size c
                        const float* start, Size start_stride, Rows out) const {
   if (depth.first == depth.end) return;
   const float* a[2] = {states[0] + depth.first, states[count - 1] + depth.first};
-  const float* b = values_.data() + slab.first * depth_ + depth.first * micro_->lanes;
+  const float* b = values_.data() + slab.first * depth_ + depth.first * 2 * micro_->lanes;
   micro_->multiply({count, depth.end - depth.first, std::min(slab_size(), padded_ - slab.first), a, b,
                     start + slab.first, start_stride, out.data + slab.first, out.stride, false,
                     depth_, blocks_, padded_});

@@ -15,7 +15,10 @@ namespace onnxseq {
 
 class StateMatrix final : public PackedMatrix {
  public:
-  static constexpr Size kLeastSize = 96;  // Smaller matrices gain nothing.
+  // Small matrices gain nothing, and each gate has to start a panel.
+  static bool suits(Size hidden, Size lanes) {
+    return hidden >= 96 && round_up(hidden, lanes) % (2 * lanes) == 0;
+  }
 
   struct Slab {
     Size first, end;  // units of the state

@@ -6,6 +6,8 @@
 namespace onnxseq {
 namespace {
 
+constexpr Size kPanel = 2 * kLanes;
+
 template <bool Halves>
 struct FloatTiles {
   static constexpr int kRows = 6;
@@ -17,8 +19,8 @@ struct FloatTiles {
   template <int Rows, int Vectors>
   static void run(const Product& p, Size row, Size vector) {
     static_assert(!Halves || kSlabVectors % Vectors == 0);
-    const Size panel = p.b_depth * kLanes;
-    const float* const b = p.b + vector * panel;
+    const Size panel = p.b_depth * kPanel;
+    const float* const b = p.b + vector / 2 * panel;  // Tiles start on even vectors.
     const float* a[Rows];
     for (int i = 0; i < Rows; ++i) a[i] = p.a[row + i];
 
@@ -33,7 +35,9 @@ struct FloatTiles {
     const auto add_depth = [&](Size first, Size end) __attribute__((always_inline)) {
 #pragma GCC unroll 2
       for (Size k = first; k < end; ++k) {
-        each([&](int i, int j) { sums[i][j] += splat(a[i][k]) * load(b + j * panel + k * kLanes); });
+        each([&](int i, int j) {
+          sums[i][j] += splat(a[i][k]) * load(b + j / 2 * panel + j % 2 * kLanes + k * kPanel);
+        });
       }
     };
     const float* const start = p.start + row * p.start_stride + vector * kLanes;
@@ -68,17 +72,17 @@ inline void transpose(const float* rows, Size count, Size depth, float* panel) {
     for (Size k = 0; k < depth; ++k) {
       Vec column{};
       for (Size lane = 0; lane < kLanes; ++lane) column[lane] = rows[lane * depth + k];
-      store(panel + k * kLanes, column);
+      store(panel + k * kPanel, column);
     }
     return;
   }
   for (Size lane = 0; lane < count; ++lane) {
-    for (Size k = 0; k < depth; ++k) panel[k * kLanes + lane] = rows[lane * depth + k];
+    for (Size k = 0; k < depth; ++k) panel[k * kPanel + lane] = rows[lane * depth + k];
   }
 }
 
 inline void copy_panel(const float* columns, Size count, Size stride, Size depth, float* panel) {
-  for (Size k = 0; k < depth; ++k) store(panel + k * kLanes, load(columns + k * stride, count));
+  for (Size k = 0; k < depth; ++k) store(panel + k * kPanel, load(columns + k * stride, count));
 }
 
 }  // namespace
