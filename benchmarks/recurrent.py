@@ -8,7 +8,10 @@ from __future__ import annotations
 
 import os
 import sys
+from collections import deque
 from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from typing import Any, NamedTuple
 from unittest import mock
 
@@ -24,7 +27,7 @@ from onnxseq import nn
 from onnxseq.checking.timing import time_interleaved
 from onnxseq.runtime import native
 
-SECONDS = 6
+SECONDS = 5
 Runs = dict[str, Callable[[Any], Any]]
 
 
@@ -105,6 +108,12 @@ def int8_contenders(case: Case, model: Any, weights: dict[str, np.ndarray]) -> R
     }
 
 
+def side_by_side(run: Callable[[Any], Any], batches: list[Any]) -> None:
+    """Two callers that share no work, which is the most that a second core can give."""
+    with ThreadPoolExecutor(2) as pool:
+        list(pool.map(lambda _: deque(map(run, batches), maxlen=0), range(2)))
+
+
 def measure_case(case: Case) -> Result:
     most = 2**23 // case.batch // case.hidden**2 * 2 if case.batch > 1 else 2**16 // case.hidden
     batches = random_batches(batch_lengths(case.batch, case.order, max(most, 8)), case.hidden)
@@ -127,7 +136,12 @@ def measure_case(case: Case) -> Result:
         per_step = weights["W_l0"].size + weights["R_l0"].size
         runs["peak"] = lambda batch: at_peak(sum(map(len, batch)) * per_step)
     contenders = {name: (run, batches) for name, run in runs.items()}
-    return Result(str(case), at_their_best(time_interleaved(contenders, SECONDS)))
+    if case.threads > 1:
+        contenders["two callers"] = (partial(side_by_side, runs["one thread"]), [batches])
+    seconds = at_their_best(time_interleaved(contenders, SECONDS))
+    if case.threads > 1:
+        seconds["two callers"] /= 2 * len(batches)
+    return Result(str(case), seconds)
 
 
 def measure(only: Sequence[str] = ()) -> Iterator[Result]:
