@@ -1,6 +1,7 @@
 """The int8 recurrences, and the `int8` option of `export` and `pack`."""
 
 import json
+from importlib.util import find_spec
 
 import numpy as np
 import onnx
@@ -10,12 +11,25 @@ from hypothesis import given
 from hypothesis import strategies as st
 from hypothesis.extra.numpy import array_shapes, arrays
 from kernel_checks import int8_inputs
+from onnxruntime.quantization import quantize_dynamic
 from pack_sources import Tagger, export_tagger
-from support import BACKENDS, ROOT, assert_close, node_model, numbers, run_node, sequences
+from support import (
+    BACKENDS,
+    ROOT,
+    assert_close,
+    need,
+    node_model,
+    numbers,
+    run_node,
+    run_python,
+    sequences,
+)
 from torch_twins import run_packed, to_numpy, twin
 
 import onnxseq
 from onnxseq import nn
+from onnxseq.api.pack import pack_and_report
+from onnxseq.checking.rounding import RoundingSpread
 from onnxseq.cli import main
 from onnxseq.ops.rnn import GRUInt8, LSTMInt8
 from onnxseq.ops.rnn.int8 import quantise_weights
@@ -180,3 +194,102 @@ def test_a_large_error_is_a_warning():
         sequence[:, 0] = 1000
     with pytest.warns(UserWarning, match="int8 changes an output by"):
         onnxseq.export(nn.VariableLength(layer), (batch,), int8=True)
+
+
+def standard_gru(steps):
+    """A GRU of one sequence, as other exporters write it."""
+    model = onnx.parser.parse_model(f"""
+        <ir_version: 10, opset_import: ["": 21]>
+        gru (float[{steps}, 1, 4] x) => (float[{steps}, 1, 1, 4] y) {{
+            y = GRU <hidden_size = 4> (x, W, W)
+        }}""")
+    weights = numbers(np.random.default_rng(0), (1, 12, 4))
+    model.graph.initializer.append(onnx.numpy_helper.from_array(weights, "W"))
+    return model
+
+
+def test_a_refusal_gives_the_reason(bilstm):
+    with pytest.raises(onnxseq.Error, match="but it is quantised already"):
+        onnxseq.pack(bilstm, int8=True)
+    with pytest.raises(onnxseq.Error, match="GRU 'y' is not int8, since it runs one step at a"):
+        onnxseq.pack(standard_gru(1), int8=True)
+    with pytest.raises(onnxseq.Error, match="a standard node, which `pack` has to convert"):
+        onnxseq.export(standard_gru("steps"), int8=True)
+
+
+def test_a_source_whose_other_layers_are_quantised(tmp_path):
+    torch.manual_seed(0)
+    tagger = export_tagger(Tagger("LSTM", width=32, bidirectional=True).eval())
+    quantize_dynamic(tagger, source := tmp_path / "source.onnx", op_types_to_quantize=["MatMul"])
+    model, report = pack_and_report(source, int8=True)
+    assert kinds(model) == ["LSTMInt8"]
+    assert report.int8_error < 0.03
+
+
+def with_output(model, nodes, dtype):
+    """`nodes` lead from the model's first output, now called `inner`, to a new one, `result`."""
+    output = model.graph.output[0]
+    for node in model.graph.node:
+        node.output[:] = ["inner" if name == output.name else name for name in node.output]
+    for text in nodes:
+        model.graph.node.append(onnx.parser.parse_node(text.replace("result", output.name, 1)))
+    output.type.tensor_type.elem_type = dtype
+    return model
+
+
+def test_a_source_that_depends_on_its_batch_is_not_written(tmp_path):
+    model = onnxseq.export(nn.VariableLength(nn.GRU(4, 5)), (sequences([3, 2], 4),))
+    model = with_output(model, ["result = Softmax <axis = 0> (inner)"], onnx.TensorProto.FLOAT)
+    with pytest.raises(onnxseq.Error, match="depends on the batch"):
+        onnxseq.export(model, path=tmp_path / "model.onnx", int8=True)
+
+
+def test_changed_labels_count_as_error():
+    layer, batch = nn.LSTM(8, 8, bias=False, seed=0), sequences([400, 300], 8)
+    layer.set_weights({"W_l0": layer.weights()["W_l0"] * (np.arange(8) > 0)})
+    for sequence in batch:
+        sequence[:, 0] = 1000
+    nodes = ["top = Hardmax (inner)", "result = Cast <to = 9> (top)"]
+    model = onnxseq.export(nn.VariableLength(layer), (batch,))
+    with pytest.warns(UserWarning, match="int8 changes an output by"):
+        onnxseq.export(with_output(model, nodes, onnx.TensorProto.BOOL), (batch,), int8=True)
+
+
+@pytest.mark.parametrize("step", [2.4, 2.6])
+def test_a_label_may_tip_either_way(step):
+    """The second feature rounds to 2 or 3, and the label says which."""
+    layer = nn.GRU(2, 1, bias=False)
+    layer.set_weights({"W_l0": np.float32([[[0, 0], [0, 0], [0, 0.1]]])})
+    x = np.float32([[127, step]])
+    nodes = [
+        f"limit = Constant <value_float = {0.5 * np.tanh(0.25)}> ()",
+        "result = Greater (inner, limit)",
+    ]
+    model = onnxseq.export(nn.VariableLength(layer), ([x],), int8=True)
+    model, name = with_output(model, nodes, onnx.TensorProto.BOOL), model.graph.output[0].name
+    spread = RoundingSpread(model, [{"x": x, "x_lengths": np.array([1])}])
+    assert not spread.compare(name, np.array([[True]]), np.array([[False]])).problem
+    assert spread.compare(name, np.ones((2, 1), bool), np.zeros((2, 1), bool)).problem
+
+
+ON_OPENVINO = """
+import sys, numpy as np
+sys.modules["openvino_telemetry"] = None
+import openvino
+model = openvino.compile_model(sys.argv[1], "CPU", {"INFERENCE_PRECISION_HINT": "f32"})
+np.save(sys.argv[3], model(dict(np.load(sys.argv[2])))[0])
+"""
+
+
+@pytest.mark.outside
+@pytest.mark.parametrize("at_once", [False, True])
+def test_on_openvino_once_inlined(at_once, tmp_path):
+    need(find_spec("openvino"), "the openvino package")
+    model, inputs, result = (tmp_path / name for name in ("model.onnx", "feeds.npz", "y.npy"))
+    layers = nn.LSTM(6, 8, bidirectional=True, proj_size=3, seed=0), nn.GRU(6, 5, seed=0)
+    layer, batch = nn.VariableLength(nn.Sequential(*layers)), sequences([3, 0, 2, 1], 6)
+    quick = onnxseq.export(layer, (batch,), int8=True)
+    onnxseq.export(layer if at_once else quick, (batch,), model, inline=True, int8=at_once)
+    np.savez(inputs, x=np.concatenate(batch), x_lengths=[3, 0, 2, 1])
+    run_python(ON_OPENVINO, model, inputs, result)
+    assert_close(np.load(result), onnxseq.Session(quick)(batch).values)

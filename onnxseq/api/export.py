@@ -15,7 +15,7 @@ from onnxseq.convert.saved.files import is_saved_model
 from onnxseq.errors import Error
 from onnxseq.nn.build import build
 from onnxseq.nn.custom import as_layer
-from onnxseq.ops.emit import inline_bodies
+from onnxseq.packing.int8 import inlined
 from onnxseq.runtime.feeds import sample_feeds
 from onnxseq.runtime.files import PathLike, read_model
 from onnxseq.runtime.signature import Signature
@@ -50,6 +50,8 @@ def export(
         raise Error("export: only a PyTorch module takes kwargs")
     if int8:
         exact = export(source, args, weights=weights)
+        if path is not None:
+            verify(exact, args, exact)
         samples = [] if args is None else [sample_feeds(Signature.of(exact), args)]
         model = quantise_export(exact, samples, inline)
         if path is not None:
@@ -64,7 +66,7 @@ def export(
     else:
         built = build(as_layer(source), args)
         truth, must_run = built.model, built.runs_user_code
-    model = inline_bodies(truth) if inline else truth
+    model = inlined(truth) if inline else truth
     if path is not None or must_run:
         verify(model, args, truth)
     if path is not None:

@@ -9,8 +9,7 @@ from typing import NamedTuple
 import onnx
 
 from onnxseq.checking.int8 import check_int8
-from onnxseq.ops.emit import inline_bodies
-from onnxseq.packing.int8 import to_int8
+from onnxseq.packing.int8 import inlined, to_int8
 from onnxseq.runtime.feeds import Feeds
 
 USUAL_ERROR = 0.05  # About 1% is typical.
@@ -22,9 +21,14 @@ class Quantised(NamedTuple):
     error: float  # relative to the float32 outputs
 
 
-def quantise(source: onnx.ModelProto, samples: Sequence[Feeds], inline: bool = False) -> Quantised:
-    truth, left = to_int8(source)
-    model = inline_bodies(truth) if inline else truth
+def quantise(
+    source: onnx.ModelProto,
+    samples: Sequence[Feeds],
+    inline: bool = False,
+    unpacked: Sequence[tuple[str, str]] = (),
+) -> Quantised:
+    truth, left = to_int8(source, unpacked)
+    model = inlined(truth) if inline else truth
     return Quantised(model, left, check_int8(model, truth, source, samples))
 
 

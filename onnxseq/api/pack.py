@@ -69,9 +69,9 @@ def pack_and_report(
             report.padded_outputs[name] = "zero" if name in found.changed else "unchanged"
     if int8:
         samples = [] if inputs.sample is None else [inputs.sample]
-        timed_model, left, report.int8_error = quantise(packed.model, samples)
+        timed_model, left, report.int8_error = quantise(packed.model, samples, unpacked=packed.left)
         result = quantise(result, []).model if ragged else timed_model
-        report.left += left
+        report.left = list((dict(report.left) | dict(left)).items())
     if timed and (int8 or comparison):
         comparison = comparison or Comparison(source, packed, inputs)
         report.speed_up = comparison.speed_ups(source, timed_model, threads)

@@ -15,6 +15,7 @@ from onnxseq.checking.validate import CheckFailed
 from onnxseq.errors import Error
 from onnxseq.runtime import native
 from onnxseq.runtime.feeds import Feeds
+from onnxseq.runtime.files import all_nodes
 from onnxseq.runtime.session import Session
 from onnxseq.runtime.signature import Signature
 
@@ -25,9 +26,9 @@ def check_int8(
     source: onnx.ModelProto,
     samples: Sequence[Feeds],
 ) -> float:
-    """The root mean square error of the worst float output, as a share of that output's own.
+    """The root mean square error of the worst output, as a share of that output's own.
 
-    `model` is `truth`, or is that inlined.
+    For labels it is the share that changed. `model` is `truth`, or is that inlined.
     """
     signature, original = Signature.of(source), Session(source)
     generated = [case.feeds for case in generate_cases(signature, roles_of(source, signature))]
@@ -41,7 +42,9 @@ def check_int8(
         raise CheckFailed("the model refuses every generated input, so give it sample inputs")
 
     names = [output.name for output in source.graph.output]
-    reference = Session(truth, "reference")
+    # onnxruntime's own quantised products can saturate, which the reference's never do.
+    saturates = any(node.op_type.startswith("DynamicQuantize") for node in all_nodes(source))
+    reference = Session(truth, "portable" if saturates else "reference")
     expected = [reference.run(names, feeds) for feeds, _ in runs]
     spread = RoundingSpread(model, (feeds for feeds, _ in runs))
     for backend in ["portable", *["native"] * native.is_built()]:
@@ -59,9 +62,14 @@ def check_int8(
 
 
 def _relative_error(got: Sequence[np.ndarray], exact: Sequence[np.ndarray]) -> float:
-    error = size = 0.0
-    for a, b in zip(got, exact, strict=True):
-        if isinstance(b, np.ndarray) and b.dtype.kind == "f" and a.shape == b.shape:
-            a, b = (x[np.isfinite(b)].astype(np.float64) for x in (a, b))
-            error, size = error + np.square(a - b).sum(), size + np.square(b).sum()
-    return float(np.sqrt(error / size)) if size else 0.0
+    pairs = zip(got, exact, strict=True)
+    alike = [
+        (a, b) for a, b in pairs if isinstance(b, np.ndarray) and b.size and a.shape == b.shape
+    ]
+    if not alike:
+        return 0.0
+    a, b = (np.concatenate(arrays, axis=None) for arrays in zip(*alike, strict=True))
+    if b.dtype.kind != "f":
+        return float(np.mean(a != b))
+    a, b = (x[np.isfinite(b)].astype(np.float64) for x in (a, b))
+    return float(np.linalg.norm(a - b) / size) if (size := np.linalg.norm(b)) else 0.0

@@ -2,12 +2,14 @@
 
 A state that differs in its last bit may round to the next integer, and the recurrence carries that
 on. So backends are held to the effect of rounding every step down, in place of to the nearest.
+A label near a tie tips in only one direction, so for labels the steps are also rounded up.
 """
 
 from __future__ import annotations
 
 from collections.abc import Iterable
 from contextlib import suppress
+from functools import cached_property
 
 import numpy as np
 import onnx
@@ -25,11 +27,8 @@ def rounds_steps(model: onnx.ModelProto) -> bool:
 
 class RoundingSpread:
     def __init__(self, model: onnx.ModelProto, batches: Iterable[Feeds] = ()) -> None:
-        floored = onnx.ModelProto()
-        floored.CopyFrom(model)
-        for node in filter(_is_rounding, all_nodes(floored)):
-            node.op_type = "Floor"
-        self._sessions = Session(model, "portable"), Session(floored, "portable")
+        self._model = model
+        self._sessions = Session(model, "portable"), _rounding_by("Floor", model)
         #: By output: the largest gap of floats, or how many entries of another type changed.
         self._by_output = dict.fromkeys((output.name for output in model.graph.output), 0.0)
         self.largest = 0.0  # of any float output
@@ -40,9 +39,16 @@ class RoundingSpread:
         with suppress(Error):  # The caller's own check reports it.
             results = [session.run(None, feeds) for session in self._sessions]
             for name, nearest, down in zip(self._by_output, *results, strict=True):
-                if np.isfinite(gap := _gap(nearest, down)):
+                gap = _gap(nearest, down)
+                if not _is_float(nearest):
+                    gap = max(gap, _gap(nearest, self._upwards.run([name], feeds)[0]))
+                if np.isfinite(gap):
                     self._by_output[name] = max(self._by_output[name], gap)
                     self.largest = max(self.largest, gap * _is_float(nearest))
+
+    @cached_property
+    def _upwards(self) -> Session:
+        return _rounding_by("Ceil", self._model)
 
     def compare(
         self, name: str, got: np.ndarray, expected: np.ndarray, tolerance: float = TOLERANCE
@@ -53,10 +59,17 @@ class RoundingSpread:
         return found
 
 
+def _rounding_by(op_type: str, model: onnx.ModelProto) -> Session:
+    changed = onnx.ModelProto()
+    changed.CopyFrom(model)
+    for node in filter(_is_rounding, all_nodes(changed)):
+        node.op_type = op_type
+    return Session(changed, "portable")
+
+
 def _gap(a: np.ndarray, b: np.ndarray) -> float:
-    largest = compare("", a, b).largest
-    if _is_float(a) or not isinstance(a, np.ndarray) or not np.isfinite(largest):
-        return largest
+    if _is_float(a) or _is_float(b) or (a.shape, a.dtype) != (b.shape, b.dtype):
+        return compare("", a, b).largest
     return float(np.count_nonzero(a != b))
 
 

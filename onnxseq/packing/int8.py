@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -10,17 +12,24 @@ import onnx_ir as ir
 
 from onnxseq.errors import Error
 from onnxseq.ops import rnn
-from onnxseq.ops.emit import emit, tidy
+from onnxseq.ops.emit import emit, inline_bodies, tidy
 from onnxseq.ops.graph import FLOAT, INT64, Op, shaped
 from onnxseq.ops.rnn.int8 import quantise_weights
-from onnxseq.packing.editing import Left, editing, needed, operands, take_over
+from onnxseq.packing.editing import Left, editing, kind, needed, operands, take_over
+from onnxseq.packing.packer import describe
 from onnxseq.runtime.nodes import operator_of
 
 _INT8_FORMS = {rnn.LSTM: rnn.LSTMInt8, rnn.GRU: rnn.GRUInt8}
+_QUANTISED = ("LSTMInt8", "GRUInt8", "DynamicQuantizeLSTM")
 
 
-def to_int8(source: onnx.ModelProto) -> tuple[onnx.ModelProto, list[tuple[str, str]]]:
-    """The new model, and the nodes that stay float32, each with the reason."""
+def to_int8(
+    source: onnx.ModelProto, unpacked: Sequence[tuple[str, str]] = ()
+) -> tuple[onnx.ModelProto, list[tuple[str, str]]]:
+    """The new model, and the nodes that stay float32, each with the reason.
+
+    `unpacked` are the nodes that `pack` left, with its reasons.
+    """
     model, left, changed = ir.from_proto(source), [], False
     with editing(model) as op:
         stored: dict[ir.Value, list[ir.Value]] = {}  # Shared weights stay shared.
@@ -32,19 +41,45 @@ def to_int8(source: onnx.ModelProto) -> tuple[onnx.ModelProto, list[tuple[str, s
                 _replace(op, node, operator, stored)
                 changed = True
             except Left as why:
-                left.append((node.name or node.op_type, f"not int8, since {why}"))
+                left.append((describe(node), f"not int8, since {why}"))
+    left += _standard_layers(model.graph, dict(unpacked))
     if not changed:
         reasons = "; ".join(f"{name} is {why}" for name, why in left)
+        if not left and any(node.op_type in _QUANTISED for node in model.graph):
+            reasons = "it is quantised already"
         raise Error(
-            "int8: expected a model with a ragged LSTM or GRU"
-            + (
-                f" to quantise, but {reasons}"
-                if left
-                else ", such as `pack` makes of a standard one"
-            )
+            "int8: expected a model with a ragged LSTM or GRU to quantise, "
+            f"but {reasons or 'it has none'}"
         )
     tidy(model)
     return ir.to_proto(model), left
+
+
+def inlined(source: onnx.ModelProto) -> onnx.ModelProto:
+    """`inline_bodies`, with int8 weights stored as their Scan reads them.
+
+    OpenVINO refuses a Scan that reads a computed value from outside.
+    """
+    result = inline_bodies(source)
+    if not any(function.name in _QUANTISED for function in source.functions):
+        return result
+    model = ir.from_proto(result)
+    scans = [node for node in model.graph if kind(node) == "Scan"]
+    for scan in (node for node in scans if str(node.outputs[0].name).startswith(_QUANTISED)):
+        for value in dict.fromkeys(needed(scan)[len(scan.inputs) :]):
+            if value.graph is model.graph and kind(value.producer()) not in ("", "Constant"):
+                with suppress(Left):
+                    stored = ir.val(f"{value.name}/stored", const_value=ir.tensor(_constant(value)))
+                    model.graph.register_initializer(stored)
+                    value.replace_all_uses_with(stored)
+    tidy(model)
+    return ir.to_proto(model)
+
+
+def _standard_layers(graph: ir.Graph, reasons: dict[str, str]) -> Iterator[tuple[str, str]]:
+    for name in (describe(node) for node in graph if kind(node) in ("LSTM", "GRU")):
+        why = reasons.get(name, "it is a standard node, which `pack` has to convert")
+        yield name, f"not int8, since {why}"
 
 
 def _replace(
@@ -94,7 +129,9 @@ def _constant(value: ir.Value) -> np.ndarray:
         if wanted.intersection(node.outputs):
             nodes.append(node)
             wanted.update(needed(node))
-    if wanted.intersection(graph.inputs) or any(node.domain for node in nodes):
+    if fed := next((x for x in graph.inputs if x in wanted), None):
+        raise Left(f"its weights are not constant: they depend on the input {fed.name!r}")
+    if any(node.domain for node in nodes):
         raise Left("its weights are not constant")
     known = {x.name: x.const_value.numpy() for x in wanted if x.const_value is not None}
     for node in reversed(nodes):
