@@ -140,11 +140,25 @@ def test_validate(tagger, cli):
 def test_sample_inputs_may_be_rows_for_a_padded_model(tmp_path):
     model = parse("g (int64[B, T] ids, int64[B, T] mask) => (int64[B, T] y) { y = Mul(ids, mask) }")
     (tmp_path / "rows").write_text('{"ids": [4, 5]}\n{"ids": [6]}\n{"ids": [7]}\n')
-    sample = read_sample(str(tmp_path / "rows"), Signature.of(model), 2)
+    sample = read_sample(str(tmp_path / "rows"), model, Signature.of(model), 2)
     assert {name: array.tolist() for name, array in sample.items()} == {
         "ids": [[4, 5], [6, 0]],
         "mask": [[1, 1], [1, 0]],
     }
+
+
+def test_sample_inputs_find_lengths_by_their_use(tagger, cli):
+    text = """g (float[T, B, 1] x, int32[B] n) => (float[1, B, 1] h) {
+        y, h = RNN<hidden_size = 1>(x, W, W, "", n) }"""
+    onnx.save(parse(text, W=np.ones((1, 1, 1), np.float32)), "stock.onnx")
+    Path("rows.jsonl").write_text("[[1], [2]]\n[[3]]\n")
+    assert cli("validate stock.onnx rows.jsonl").endswith("OK\n")
+
+
+@pytest.mark.parametrize("inputs", ["", "in.jsonl"])
+def test_bench_makes_up_the_gradients_of_outputs(inputs, tagger, cli):
+    onnx.save(onnxseq.grad("m.onnx"), "g.onnx")
+    assert "y_grad" in cli(f"bench g.onnx {inputs} --seconds 1 --threads 1")
 
 
 def test_json_lines_need_no_extra(tagger):

@@ -146,6 +146,31 @@ def test_files_that_store_a_column_in_different_ways(run):
     assert_scored("out.parquet", [{"ids": [2], "label": "y"}, {"ids": [1], "label": "x"}])
 
 
+def test_pandas_can_read_columns_whose_type_changed(run):
+    pd = pytest.importorskip("pandas")
+    frame = pd.DataFrame({"ids": [[1], [2]], "year": [1, 2], "n": [3, 4]}).convert_dtypes()
+    frame.to_parquet("data", partition_cols=["year"])
+    frame.assign(n=0.5, year="3").to_parquet("more.parquet")
+    run("m.onnx data more.parquet -o out.parquet")
+    got = pd.read_parquet("out.parquet")
+    assert got["year"].tolist() == ["1", "2", "3", "3"] and got["n"].tolist() == [3, 4, 0.5, 0.5]
+
+
+def test_categories_of_several_files_outgrow_8_bits(run):
+    names = [str(n) for n in range(200)]
+    for part in range(2):
+        codes = pa.array(range(100), pa.int8())
+        kinds = pa.DictionaryArray.from_arrays(codes, names[100 * part :][:100])
+        pq.write_table(pa.table({"ids": [[1]] * 100, "kind": kinds}), f"{part}.parquet")
+    run("m.onnx 0.parquet 1.parquet -o out.parquet")
+    assert [row["kind"] for row in read_rows("out.parquet")] == names
+
+
+def test_a_duration_keeps_its_unit_in_json(run):
+    pq.write_table(pa.table({"ids": [[1]], "took": pa.array([5], pa.duration("ms"))}), "a.parquet")
+    assert json.loads(run("m.onnx a.parquet").out)["took"] == "5 ms"
+
+
 def test_chunks_shrink_when_steps_give_many_numbers(run, monkeypatch):
     sizes, add = [], Journal.add
     monkeypatch.setattr(
@@ -193,6 +218,9 @@ def test_no_rows(run):
         ("cut.jsonl.gz", "cannot read cut.jsonl.gz"),
         pytest.param(f"data -o {'n' * 300}", "too long", id="long name"),
         ("absent", "cannot read absent"),
+        ("data -o out.jsonl.zst", "the formats are"),
+        ("table.csv --tokenizer m.onnx", "cannot read table.csv: the formats are"),
+        ("data typed.jsonl", "typed.jsonl has a column token_type_ids, which the first rows lack"),
     ],
 )
 def test_what_is_refused(arguments, message, run):
@@ -202,6 +230,8 @@ def test_what_is_refused(arguments, message, run):
     Path("hard.parquet").hardlink_to("data/a.parquet")
     Path("short.parquet").write_bytes(Path("data/a.parquet").read_bytes()[:-9])
     Path("words.jsonl").write_text("some words\n")
+    Path("table.csv").write_text("n,text\n1,some words\n")
+    write_rows("typed.jsonl", [{"ids": [1], "token_type_ids": [1]}])
     Path("cut.jsonl.gz").write_bytes(gzip.compress(b"[1]\n")[:-9])
     before = sorted(Path().rglob("*"))
     assert message in run(f"m.onnx {arguments}", 2).err

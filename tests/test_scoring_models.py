@@ -10,7 +10,6 @@ import onnxruntime
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
-import tokenizers
 from scoring_support import (
     PADDED,
     TABLE,
@@ -167,6 +166,45 @@ def test_a_row_gets_what_it_would_alone(model, alone, note, run):
         assert_close(got, [alone(TABLE[ids]) for ids in filled])
 
 
+@pytest.mark.parametrize(
+    ("result", "ending"),
+    [
+        ("int64[B] y", "y = ArgMax<axis = 1, keepdims = 0>(biased) }"),
+        ("float[B, 3] y", "y = Identity(biased) }"),
+    ],
+    ids=["a label", "scores that are shut out"],
+)
+def test_results_that_hide_what_padding_does_get_none(result, ending, run, feeds):
+    body = "mean = ReduceMean<keepdims = 0>(rows, one) biased = Add(mean, bias) " + ending
+    head = f"g (int64[B, T] ids, int64[B, T] mask) => ({result}) "
+    save_model(head + LOOK_UP + body, bias=np.float32([0, -1e9, 9]))
+    write_rows("in.jsonl", [{"ids": [1] * 20}, {"ids": [2] * 21}])
+    run("m.onnx in.jsonl")
+    assert len(feeds[-1]["ids"]) == 1
+
+
+def test_dynamic_quantisation_runs_each_row_alone(run):
+    body = "q, scale, point = DynamicQuantizeLinear(rows) y = ArgMax<axis = 2, keepdims = 0>(q) }"
+    save_model("g (int64[B, T] ids) => (int64[B, T] y) " + LOOK_UP + body)
+    write_rows("in.jsonl", [{"ids": [1]}])
+    assert "each row runs by itself" in run("m.onnx in.jsonl").err
+
+
+def test_one_input_is_never_cut_by_anothers_mask(run):
+    text = """g (int64[B, S] q, int64[B, S] q_mask, int64[B, T] d, int64[B, T] d_mask)
+      => (float[B, S, 3] y, float[B, T, 3] z) { y = Gather(table, q) z = Gather(table, d) }"""
+    write_rows("in.jsonl", [{"q": [1, 2, 3], "d": [4]}])
+    for steps in "46":
+        save_model(text.replace("B, S", "B, 4").replace("B, T", f"B, {steps}"))
+        assert_close(np.float32(json.loads(run("m.onnx in.jsonl").out)["y"]), TABLE[[1, 2, 3, 0]])
+        assert "whose padding" in run("m.onnx in.jsonl --pool mean", 2).err
+    save_model(text)
+    got = json.loads(run("m.onnx in.jsonl --pool last").out)
+    assert_close(np.float32([got["y"], got["z"]]), TABLE[[3, 4]])
+    write_rows("in.jsonl", [{"q": [1, 0], "q_mask": [1, 0], "d": [4, 5], "d_mask": [1, 1]}])
+    assert "whose padding" in run("m.onnx in.jsonl --pool mean", 2).err
+
+
 def test_rows_without_steps(run):
     save_model(
         """g (float[B, 2] x, string[B] name) => (float[B, 2] y, bool[B, 2] odd, string[B] same) {
@@ -245,14 +283,24 @@ def test_threads_change_no_bit(run):
 def tokenizer(run):
     """It pads and cuts, as those of sentence-transformers do."""
     words = {word: number for number, word in enumerate(["?", "<", ">", "a", "b", "c", "é"])}
-    made = tokenizers.Tokenizer(tokenizers.models.WordLevel(words, "?"))
-    made.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()
-    made.post_processor = tokenizers.processors.TemplateProcessing(
-        "< $A >", "< $A > $B:1", [("<", 1), (">", 2)]
-    )
-    made.enable_padding(length=12)
-    made.enable_truncation(6)
-    made.save("t.json")
+    start, end = ({"SpecialToken": {"id": mark, "type_id": 0}} for mark in "<>")
+    first, second = ({"Sequence": {"id": name, "type_id": n}} for n, name in enumerate("AB"))
+    padding = {"strategy": {"Fixed": 12}, "direction": "Right", "pad_to_multiple_of": None}
+    made = {  # Spelled out, since each version of tokenizers builds one in its own way.
+        "version": "1.0",
+        "added_tokens": [],
+        "model": {"type": "WordLevel", "vocab": words, "unk_token": "?"},
+        "pre_tokenizer": {"type": "WhitespaceSplit"},
+        "post_processor": {
+            "type": "TemplateProcessing",
+            "single": [start, first, end],
+            "pair": [start, first, end, second],
+            "special_tokens": {m: {"id": m, "ids": [words[m]], "tokens": [m]} for m in "<>"},
+        },
+        "padding": padding | {"pad_id": 0, "pad_type_id": 0, "pad_token": "?"},
+        "truncation": {"max_length": 6, "strategy": "LongestFirst", "stride": 0},
+    }
+    Path("t.json").write_text(json.dumps(made))
     save_model(PADDED)
 
 

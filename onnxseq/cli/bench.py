@@ -6,8 +6,10 @@ import argparse
 from functools import partial
 
 import numpy as np
+import onnx
 
 from onnxseq.checking.compare import TOLERANCE, compare, worst
+from onnxseq.checking.gradients import forward_part, random_gradient
 from onnxseq.checking.inputs import generate, sentence_lengths
 from onnxseq.checking.report import table
 from onnxseq.checking.roles import roles_of
@@ -16,8 +18,10 @@ from onnxseq.checking.timing import time_interleaved
 from onnxseq.cli import common, datafiles
 from onnxseq.errors import printable
 from onnxseq.runtime import native
-from onnxseq.runtime.feeds import flatten, summarise
+from onnxseq.runtime.feeds import Feeds, flatten, summarise
 from onnxseq.runtime.files import read_model
+from onnxseq.runtime.gradient_io import SUFFIX, GradientPorts
+from onnxseq.runtime.runner import Runner
 from onnxseq.runtime.session import Session
 from onnxseq.runtime.signature import Signature
 
@@ -36,15 +40,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def main(options: argparse.Namespace) -> int:
     model = read_model(options.model, external_data=False)
     signature = Signature.of(model)
-    if options.inputs is None:
-        roles = roles_of(model, signature)
-        batches = [
-            generate(signature, roles, sentence_lengths(signature, options.batch_size, seed), seed)
-            for seed in range(_GENERATED_BATCHES)
-        ]
+    if ports := GradientPorts.of(model):
+        forward = forward_part(read_model(options.model), ports)
+        batches = _batches(forward, options)
+        _add_output_gradients(forward, ports, batches)
     else:
-        sample = datafiles.read_sample(options.inputs, signature, options.batch_size)
-        batches = [flatten(signature, (), sample)]
+        batches = _batches(model, options)
 
     backends = (
         [options.backend] if options.backend else ["portable", "native"][: 1 + native.is_built()]
@@ -82,3 +83,25 @@ def main(options: argparse.Namespace) -> int:
     }
     common.show(options, facts, "\n".join(lines))
     return 1 if agreement.problem else 0
+
+
+def _batches(model: onnx.ModelProto, options: argparse.Namespace) -> list[Feeds]:
+    signature = Signature.of(model)
+    if options.inputs is not None:
+        sample = datafiles.read_sample(options.inputs, model, signature, options.batch_size)
+        return [flatten(signature, (), sample)]
+    roles = roles_of(model, signature)
+    return [
+        generate(signature, roles, sentence_lengths(signature, options.batch_size, seed), seed)
+        for seed in range(_GENERATED_BATCHES)
+    ]
+
+
+def _add_output_gradients(
+    forward: onnx.ModelProto, ports: GradientPorts, batches: list[Feeds]
+) -> None:
+    """Only running the model shows their shapes."""
+    runner, rng = Runner(forward, "portable"), np.random.default_rng(0)
+    for feeds in batches:
+        outputs = zip(ports.outputs, runner.run(list(ports.outputs), feeds), strict=True)
+        feeds |= {name + SUFFIX: random_gradient(rng, y) for name, y in outputs}

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import onnx
 
 from onnxseq.datasets.sample import first_rows
 from onnxseq.errors import Error
@@ -15,11 +16,13 @@ from onnxseq.runtime.npz import read_arrays
 from onnxseq.runtime.signature import Port, Signature, leaves
 
 
-def read_sample(path: str, signature: Signature, most: int) -> dict[str, Any]:
+def read_sample(
+    path: str, model: onnx.ModelProto, signature: Signature, most: int
+) -> dict[str, Any]:
     """By input name: an .npz file, or the first rows of a data set."""
     if is_npz(path):
         return read_npz(path, signature)
-    feeds = first_rows(path, signature, most)
+    feeds = first_rows(path, model, signature, most)
     return {port.name: _from_arrays(port, feeds) for port in leaves(signature.inputs)}
 
 

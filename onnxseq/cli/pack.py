@@ -25,8 +25,8 @@ def main(options: argparse.Namespace) -> int:
     common.refuse_to_overwrite(options.output, options.model, options.inputs)
     sample = None
     if options.inputs is not None:
-        signature = Signature.of(read_model(options.model, external_data=False))
-        sample = datafiles.read_sample(options.inputs, signature, _MOST_LINES)
+        model = read_model(options.model, external_data=False)
+        sample = datafiles.read_sample(options.inputs, model, Signature.of(model), _MOST_LINES)
     _, report = pack_and_report(
         options.model,
         options.output,

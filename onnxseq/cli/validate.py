@@ -24,8 +24,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def main(options: argparse.Namespace) -> int:
     chosen = options.backend and [b for b in [options.backend] if b != "reference"]
+    model = read_model(options.model)
     validator = validator_for(
-        read_model(options.model),
+        model,
         gradients=options.gradients,
         backends=chosen,
         tolerance=options.tolerance,
@@ -33,9 +34,8 @@ def main(options: argparse.Namespace) -> int:
     if options.inputs is None:
         cases = validator.generated()
     else:
-        cases = [
-            validator.given(datafiles.read_sample(options.inputs, validator.signature, _MOST_LINES))
-        ]
+        sample = datafiles.read_sample(options.inputs, model, validator.signature, _MOST_LINES)
+        cases = [validator.given(sample)]
     report = validator.run(common.progress(cases, unit=" cases"))
     common.show(options, report.to_dict(), str(report))
     return 0 if report.ok else 1

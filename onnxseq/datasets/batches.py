@@ -119,8 +119,9 @@ def _made(x: Input, lengths: np.ndarray) -> Cells:
 def _real_steps(inputs: Sequence[Input], feeds: Feeds) -> np.ndarray | None:
     """For rows that came padded, with their own mask or lengths."""
     markers = [x for x in inputs if x.kind in (MASK, LENGTHS) and x.lead and x.column]
-    if len(markers) != 1:
+    if len({x.lead for x in markers}) != 1:
         return None
+    markers.sort(key=lambda x: x.kind != MASK)  # A mask also shows padding on the left.
     marker = np.moveaxis(feeds[markers[0].name], markers[0].batch_axis or 0, 0)
     if markers[0].kind == MASK:
         return (marker == 0) == bool(markers[0].padding)

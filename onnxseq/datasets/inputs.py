@@ -67,8 +67,9 @@ def bind_inputs(
     roles = roles_of(model, signature)
     kinds = {role.port.name: _kind(role) for role in roles}
     data = [name for name, kind in kinds.items() if kind == DATA]
-    if not data:  # Then the names misled.
-        kinds, data = dict.fromkeys(kinds, DATA), list(kinds)
+    if not data:  # In a product with a mask, either side looks like the mask.
+        data = [name for name in kinds if not re.search("mask|len", name.lower())] or list(kinds)
+        kinds |= dict.fromkeys(data, DATA)
     token_input = _token_input(roles, data) if tokenized else None
     names, bare = sample.names(), len(data) == 1 and sample.has_bare_rows()
     # A model that adds to its ids may take negative ones.
@@ -171,6 +172,12 @@ def _tie(inputs: list[Input], sample: Chunk) -> list[Input]:
                 if x.shape[:1] == lead.shape[:1] and x.batch_axis is not None:
                     tied[name] = replace(x, shape=(None, *x.shape[1:]), capacity=x.shape[0])
     return list(tied.values())
+
+
+def padded_inputs(inputs: Sequence[Input]) -> set[str]:
+    """Those whose padding a mask, lengths or a padding id marks."""
+    markers = (x for x in inputs if x.marks_padding or (x.kind in (MASK, LENGTHS) and x.lead))
+    return {x.lead or x.name for x in markers}
 
 
 def time_symbol(x: Input) -> object:

@@ -26,6 +26,7 @@ from onnxseq.datasets.sources import (
     PARQUET,
     Source,
     find_sources,
+    is_other_format,
     kind_by_name,
     read_chunks,
     total_rows,
@@ -140,8 +141,10 @@ def format_for(output: str | None, with_nulls: bool = False) -> Format:
     if name.endswith(".npz"):
         return Npz()
     if kind_by_name(name) != PARQUET:
-        if name.removesuffix(".gz").endswith((".csv", ".tsv", ".npy", ".arrow", ".feather")):
-            raise Error(f"cannot write {output}: the formats are .parquet, .jsonl and .npz")
+        if is_other_format(name) or name.endswith((".zip", ".npz.gz")):
+            raise Error(
+                f"cannot write {output}: the formats are .parquet, .jsonl, .jsonl.gz and .npz"
+            )
         return JsonLines(name.endswith(".gz"))
     if name.endswith(".gz"):
         raise Error(f"cannot write {output}: Parquet compresses by itself, so leave out .gz")

@@ -5,7 +5,7 @@ from __future__ import annotations
 import base64
 import json
 from collections.abc import Collection, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -35,14 +35,14 @@ def read_parquet(path: str, constants: Mapping[str, Any] = {}) -> Iterator[Rows]
         schema = file.schema_arrow
         if len(set(schema.names)) != len(schema.names):
             raise Error(f"{path} has two columns of one name: {', '.join(schema.names)}")
-        first = 0
+        first, metadata = 0, retyped(schema.metadata, constants.keys() - set(schema.names))
         for batches in _batches(file):
             table = pa.Table.from_batches(batches, schema)
             for name, value in constants.items():
                 if name not in schema.names:
                     column = pa.repeat(pa.scalar(value, pa.string()), len(table))
                     table = table.append_column(name, column)
-            yield Rows(path, table, first)
+            yield Rows(path, table.replace_schema_metadata(metadata), first)
             first += len(table)
 
 
@@ -116,7 +116,10 @@ class Rows:
             try:
                 # Python's dates and times hold neither nanoseconds nor every year.
                 is_time = pa.types.is_temporal(column.type)
-                columns.append((column.cast(pa.string()) if is_time else column).to_pylist())
+                values = (column.cast(pa.string()) if is_time else column).to_pylist()
+                if pa.types.is_duration(column.type):
+                    values = [value and f"{value} {column.type.unit}" for value in values]
+                columns.append(values)
             except (pa.ArrowException, ValueError, OverflowError) as error:
                 raise Error(
                     f"{self.path}: JSON cannot hold column {name} ({error}). Write Parquet instead"
@@ -126,6 +129,19 @@ class Rows:
 
     def as_table(self, bad: Collection[int]) -> Any:
         return self.table
+
+
+def retyped(metadata: Mapping[bytes, bytes] | None, columns: Collection[str]) -> dict[bytes, bytes]:
+    """A schema's metadata once these columns have new types. pandas would insist on the old."""
+    metadata = dict(metadata or {})
+    if columns and b"pandas" in metadata:
+        with suppress(ValueError, KeyError, TypeError, RecursionError):
+            notes = json.loads(metadata[b"pandas"])
+            for column in notes["columns"]:
+                if column["field_name"] in columns:
+                    column.update(pandas_type="object", numpy_type="object", metadata=None)
+            metadata[b"pandas"] = json.dumps(notes).encode()
+    return metadata
 
 
 def to_stream(table: Any) -> Any:

@@ -10,7 +10,7 @@ import numpy as np
 
 from onnxseq.arrow_lists import from_numpy, import_arrow
 from onnxseq.datasets.formats import Replay, Scored
-from onnxseq.datasets.parquet import from_stream, import_parquet, to_stream
+from onnxseq.datasets.parquet import from_stream, import_parquet, retyped, to_stream
 from onnxseq.errors import Error
 
 _GROUP_BYTES = 16 * 2**20
@@ -79,7 +79,9 @@ def _unify(schema: Any, other: Any) -> Any:
     merged = pa.unify_schemas(both, promote_options="permissive")
     shared, results = set(schema.names) & set(other.names), _results(schema)
     fields = [field if field.name in shared else field.with_nullable(True) for field in merged]
-    return pa.schema(sorted(fields, key=lambda f: f.name in results), schema.metadata)
+    changed = [field.name for field in schema if field.type != merged.field(field.name).type]
+    metadata = retyped(schema.metadata, changed)
+    return pa.schema(sorted(fields, key=lambda f: f.name in results), metadata)
 
 
 def _without_dictionaries(schema: Any, other: Any) -> Any:
@@ -94,6 +96,14 @@ def _is_coded(field: Any) -> bool:
     return import_arrow().types.is_dictionary(field.type)
 
 
+def _with_room(field: Any) -> Any:
+    """pandas numbers categories in 8 or 16 bits, which those of several files may outgrow."""
+    pa, kind = import_arrow(), field.type
+    if not _is_coded(field) or kind.index_type.bit_width >= 32:
+        return field
+    return field.with_type(pa.dictionary(pa.int32(), kind.value_type, kind.ordered))
+
+
 def _results(schema: Any) -> list[str]:
     return schema.names[-int(schema.metadata[_RESULTS]) :]
 
@@ -101,7 +111,7 @@ def _results(schema: Any) -> list[str]:
 def _write(file: BinaryIO, schema: Any, tables: Iterable[Any]) -> None:
     pa, parquet, results = import_arrow(), import_parquet(), _results(schema)
     kept = {key: value for key, value in schema.metadata.items() if key not in _STALE_METADATA}
-    schema = schema.with_metadata(kept)
+    schema = pa.schema(map(_with_room, schema), kept)
     # Floats from a model neither repeat nor compress, and trying triples the time to write them.
     floats = [f for f in schema if f.name in results and pa.types.is_floating(_leaf(f.type))]
     plain = set(_paths(pa.schema(floats)))

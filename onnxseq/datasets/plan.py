@@ -9,13 +9,23 @@ from dataclasses import dataclass, field, replace
 
 import onnx
 
+from onnxseq.datasets.batches import ALONE
 from onnxseq.datasets.chunks import Chunk
-from onnxseq.datasets.inputs import DATA, Input, bind_inputs, expect_column
+from onnxseq.datasets.inputs import (
+    DATA,
+    LENGTHS,
+    MASK,
+    Input,
+    bind_inputs,
+    expect_column,
+    padded_inputs,
+)
 from onnxseq.datasets.lines import TEXT
 from onnxseq.datasets.outputs import Output
 from onnxseq.datasets.probe import probe
 from onnxseq.datasets.text import TEXT_PAIR, Tokenizer
 from onnxseq.errors import Error, InputError
+from onnxseq.runtime.files import all_nodes
 from onnxseq.runtime.runner import Runner
 from onnxseq.runtime.signature import leaves
 
@@ -48,6 +58,13 @@ class Plan:
     @property
     def columns(self) -> list[str]:
         return [*self.texts, *(x.column for x in self.inputs if x.column)]
+
+    @property
+    def absent_columns(self) -> list[str]:
+        """Those that would have been read, had the first rows had them."""
+        if self.tokenizer:
+            return [] if self.texts[1:] or TEXT_PAIR in self.columns else [TEXT_PAIR]
+        return [x.name for x in self.inputs if not x.column and x.name not in self.columns]
 
     @property
     def bare_column(self) -> str | None:
@@ -110,7 +127,15 @@ def make_plan(
     wanted = [port for port in leaves(signature.outputs) if columns.get(port.name) != ""]
     if odd := [port.name for port in wanted if port.dtype is None]:
         raise Error(f"output {odd[0]} is not a tensor: leave it out with --column {odd[0]}=")
+    has_padding = any(x.capacity or (x.kind in (MASK, LENGTHS) and x.column) for x in inputs)
+    if settings.pool and has_padding and len(padded := padded_inputs(inputs)) > 1:
+        raise Error(
+            f"--pool cannot tell whose padding to leave out: {' or '.join(sorted(padded))}. It "
+            "takes such a model only with dynamic steps, and rows without masks or lengths"
+        )
     outputs, sharing, reason = probe(runner, inputs, wanted)
+    if sharing != ALONE and any(n.op_type.startswith("DynamicQuantize") for n in all_nodes(model)):
+        sharing, reason = ALONE, "dynamic quantisation lets the rows of a batch affect each other"
     if reason:
         note(f"{reason}, so each row runs by itself")
     outputs = _finish(outputs, settings)

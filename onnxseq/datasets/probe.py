@@ -13,7 +13,7 @@ import numpy as np
 
 from onnxseq.datasets.batches import ALONE, PADDED, SAME_SHAPE, Columns, build
 from onnxseq.datasets.cells import Cells, flattened_axes
-from onnxseq.datasets.inputs import DATA, LENGTHS, MASK, Input, time_symbol
+from onnxseq.datasets.inputs import DATA, LENGTHS, MASK, Input, padded_inputs, time_symbol
 from onnxseq.datasets.outputs import Output
 from onnxseq.errors import Error
 from onnxseq.runtime.runner import Runner
@@ -23,6 +23,7 @@ _LENGTHS = np.array([5, 5, 5, 11, 8])  # The first three rows need no padding.
 _SCALES = (1, 8, 200)  # Some models need many steps.
 _MOST_NUMBERS = 2**24  # in one made-up row
 _TOLERANCE = 1e-4
+_MASK_FILL = 1e3  # Scores that a model shuts out would set a tolerance that hides everything.
 
 Results = dict[str, np.ndarray]
 
@@ -76,7 +77,11 @@ class _Trial:
                 return outputs, SAME_SHAPE, None
             if not any(x.has_steps and not x.port.ragged for x in self.inputs):
                 return outputs, ALONE, "the model lets the rows of a batch affect each other"
-        elif _can_pad(self.inputs) and self._agrees(outputs, [2, 3, 4], True):
+        elif (
+            _can_pad(self.inputs)
+            and _show_small_changes(outputs)
+            and self._agrees(outputs, [2, 3, 4], True)
+        ):
             return outputs, PADDED, None
         return outputs, SAME_SHAPE, None
 
@@ -102,6 +107,8 @@ class _Trial:
         if port.ragged:
             return Output(port, port.name, (None, *shape[1:]), 0, 0)
         capacity = next((x.capacity for x in self.inputs if x.capacity), None)
+        if capacity and len(padded_inputs(self.inputs)) > 1:  # It may have the steps of either.
+            return Output(port, port.name, tuple(shape), axis)
         if not varying and len(sizes) > 1 and sizes[0][0] == capacity:
             return Output(port, port.name, (None, *shape[1:]), axis, 0, True)
         if len(varying) != 1:
@@ -128,13 +135,19 @@ class _Trial:
         return True
 
 
+def _show_small_changes(outputs: Sequence[Output]) -> bool:
+    """A label may hold on the made-up rows even though padding moves the scores behind it."""
+    return all(output.dtype.kind == "f" for output in outputs)
+
+
 def _close(got: Cells, expected: Cells) -> bool:
     if not np.array_equal(got.shapes, expected.shapes):
         return False
     if expected.values.dtype.kind != "f":
         return np.array_equal(got.values, expected.values)
-    largest = np.abs(expected.values[np.isfinite(expected.values)]).max(initial=0)
-    return np.allclose(got.values, expected.values, 0, _TOLERANCE * largest, equal_nan=True)
+    sizes = np.abs(expected.values, dtype=np.float64)
+    slack = _TOLERANCE * sizes[sizes < _MASK_FILL].max(initial=0)
+    return np.allclose(got.values, expected.values, _TOLERANCE, slack, equal_nan=True)
 
 
 def _fixed_steps(inputs: Sequence[Input]) -> int | None:
@@ -148,7 +161,7 @@ def _can_pad(inputs: Sequence[Input]) -> bool:
     sequences = [x for x in inputs if x.has_steps]
     symbols = [time_symbol(x) for x in sequences if x.kind == DATA]
     return (
-        any(x.marks_padding for x in inputs)
+        len(padded_inputs(inputs)) == 1
         and not any(x.kind in (MASK, LENGTHS) and x.column for x in inputs)
         and all(x.shape[0] is None for x in sequences)
         and (len(symbols) == 1 or (len(set(symbols)) == 1 and None not in symbols))

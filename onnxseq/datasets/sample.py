@@ -15,7 +15,7 @@ from onnxseq.runtime.feeds import Feeds
 from onnxseq.runtime.signature import Signature
 
 
-def first_rows(path: str, signature: Signature, most: int) -> Feeds:
+def first_rows(path: str, model: onnx.ModelProto, signature: Signature, most: int) -> Feeds:
     chunks = read_chunks(find_sources([path], False, lambda note: None))
     if (chunk := next(filter(len, chunks), None)) is None:
         raise Error(f"{path} has no rows")
@@ -27,8 +27,7 @@ def first_rows(path: str, signature: Signature, most: int) -> Feeds:
             raise InputError(str(BadRow(chunk.path, *chunk.place(row), column, faults[row])))
 
     refuse(None, chunk.unreadable())
-    # Without the graph, masks and lengths are known by their names.
-    inputs = bind_inputs(onnx.ModelProto(), signature, chunk, {}, False)
+    inputs = bind_inputs(model, signature, chunk, {}, False)
     only_one = sum(x.kind == DATA for x in inputs) == 1
     columns = {}
     for x in inputs:

@@ -53,6 +53,11 @@ class Scorer:
                     f"{chunk.path} already has a column {output.column}: "
                     f"name the output's with --column {output.port.name}=COLUMN"
                 )
+        if late := [name for name in plan.absent_columns if name in names]:
+            raise InputError(
+                f"{chunk.path} has a column {late[0]}, which the first rows lack: "
+                "give it to every row or to none"
+            )
         work = _Work(chunk, self._runner, plan, self._skip_bad_rows)
         work.read()
         done: list[Done] = []

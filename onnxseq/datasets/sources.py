@@ -22,6 +22,10 @@ _SUFFIXES = {
     **dict.fromkeys((".jsonl", ".ndjson", ".json"), JSON_LINES),
     ".txt": PLAIN_TEXT,
 }
+_OTHER_FORMATS = (
+    *(".csv", ".tsv", ".xlsx", ".npy", ".arrow", ".feather", ".orc", ".avro", ".pkl"),
+    *(".bz2", ".xz", ".zst", ".lz4", ".snappy", ".deflate"),
+)
 
 
 class Source(NamedTuple):
@@ -44,6 +48,10 @@ def kind_by_name(path: str) -> str | None:
     return _SUFFIXES.get(Path(path.lower().removesuffix(".gz")).suffix)
 
 
+def is_other_format(path: str) -> bool:
+    return path.lower().removesuffix(".gz").endswith(_OTHER_FORMATS)
+
+
 def find_sources(paths: Sequence[str], text: bool, note: Callable[[str], None]) -> list[Source]:
     """Plain text is read only with `text`."""
     sources = []
@@ -57,6 +65,11 @@ def find_sources(paths: Sequence[str], text: bool, note: Callable[[str], None]) 
             kind = _kind(path)
         except OSError as error:
             raise Error(f"cannot read {error.filename or path}: {error.strerror}") from None
+        if kind is None and is_other_format(path):  # As text, a table's header would be a row.
+            raise Error(
+                f"cannot read {path}: the formats are Parquet, and JSON Lines or .txt, "
+                "plain or gzipped"
+            )
         sources.append(Source(path, kind if text or kind == PARQUET else JSON_LINES, {}))
     return sources
 
