@@ -1,4 +1,4 @@
-"""Sentence embeddings, from text to vectors. Needs `pip install huggingface_hub tokenizers`."""
+"""Sentence embeddings, from text to vectors. Needs `pip install huggingface_hub 'tokenizers<1'`."""
 
 import sys
 
