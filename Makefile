@@ -40,7 +40,7 @@ docs: .venv/.package
 	$(BIN)/python tests/generated_docs.py
 
 models: .venv/.package
-	for script in tagger classifier stream; do $(BIN)/python export/$$script.py || exit; done
+	for script in tagger classifier stream int8; do $(BIN)/python export/$$script.py || exit; done
 
 .venv/.created:
 	$(PYTHON) -m venv .venv

@@ -115,8 +115,11 @@ def side_by_side(run: Callable[[Any], Any], batches: list[Any]) -> None:
 
 
 def measure_case(case: Case) -> Result:
-    most = 2**23 // case.batch // case.hidden**2 * 2 if case.batch > 1 else 2**16 // case.hidden
-    batches = random_batches(batch_lengths(case.batch, case.order, max(most, 8)), case.hidden)
+    # The share of padding varies by batch, so the main cases take many.
+    is_main = case == Case(case.cell, case.hidden)
+    sentences = (2**18 if is_main else 2**17 if case.batch > 32 else 2**16) // case.hidden
+    lengths = batch_lengths(case.batch, case.order, max(sentences // case.batch, 4))
+    batches = random_batches(lengths, case.hidden)
     layer = getattr(nn, case.cell)(case.hidden, case.hidden, bidirectional=True, seed=0)
     model, weights = onnxseq.export(nn.VariableLength(layer), (batches[0],)), layer.weights()
     torch.set_num_threads(case.threads)

@@ -54,7 +54,7 @@ def test_committed_models_give_their_recorded_results(path, backend):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", ["tagger", "classifier", "stream"])
+@pytest.mark.parametrize("name", ["tagger", "classifier", "stream", "int8"])
 def test_export_scripts_write_what_is_committed(name, tmp_path):
     run_program(sys.executable, ROOT / "export" / f"{name}.py", tmp_path / "model.onnx")
     with np.load(ROOT / "models" / f"{name}.npz") as recorded:

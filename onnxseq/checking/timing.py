@@ -22,10 +22,13 @@ def time_interleaved(
     There is one round to warm up, then at least three, and more until `seconds` have passed.
     """
     rounds: dict[str, list[list[float]]] = {name: [] for name in contenders}
-    began, done = time.perf_counter(), 0
+    began, done, others = time.perf_counter(), 0, _others_time()
     while done < 4 or time.perf_counter() - began < seconds:
         for name, (function, batches) in contenders.items():
-            _let_threads_rest()
+            if _others_time() - others > _GLANCE / 10:
+                _let_threads_rest()
+                function(batches[0])  # Wakes this contender's own pool.
+            others = _others_time()
             rounds[name].append([_time(function, batch) for batch in batches])
         done += 1
         on_round(time.perf_counter() - began)
@@ -35,14 +38,18 @@ def time_interleaved(
     }
 
 
+def _others_time() -> float:
+    return time.process_time() - time.thread_time()
+
+
 def _let_threads_rest(patience: float = 0.5) -> None:
     """A thread pool spins for a while after its work, on cores that the next contender needs."""
     deadline = time.perf_counter() + patience
     while time.perf_counter() < deadline:
-        others, until = time.process_time() - time.thread_time(), time.perf_counter() + _GLANCE
+        others, until = _others_time(), time.perf_counter() + _GLANCE
         while time.perf_counter() < until:
             pass  # A sleep would cool this core down.
-        if time.process_time() - time.thread_time() - others < _GLANCE / 10:
+        if _others_time() - others < _GLANCE / 10:
             return
 
 
