@@ -27,7 +27,6 @@ from onnxseq import nn
 from onnxseq.checking.timing import time_interleaved
 from onnxseq.runtime import native
 
-SECONDS = 5
 Runs = dict[str, Callable[[Any], Any]]
 
 
@@ -141,7 +140,7 @@ def measure_case(case: Case) -> Result:
     contenders = {name: (run, batches) for name, run in runs.items()}
     if case.threads > 1:
         contenders["two callers"] = (partial(side_by_side, runs["one thread"]), [batches])
-    seconds = at_their_best(time_interleaved(contenders, SECONDS))
+    seconds = at_their_best(time_interleaved(contenders, 15 if is_main else 5))
     if case.threads > 1:
         seconds["two callers"] /= 2 * len(batches)
     return Result(str(case), seconds)

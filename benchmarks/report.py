@@ -57,7 +57,7 @@ def kept(name: str) -> list:
 def losses(results: list[Result]) -> str:
     behind = defaultdict(list)
     for result in results:
-        for peer in result.seconds.keys() - {"native", "portable", "peak"}:
+        for peer in result.seconds.keys() - {"native", "portable", "peak", "two callers"}:
             if (ratio := round(result.speed_up(peer), 2)) < 1:
                 behind[peer].append(f"{result.case} ({ratio:.2f}x)")
     lines = [f"- Behind {peer}: {'; '.join(cases)}." for peer, cases in sorted(behind.items())]
