@@ -15,7 +15,7 @@ from onnxseq.checking.validate import CheckFailed
 from onnxseq.errors import Error
 from onnxseq.runtime import native
 from onnxseq.runtime.feeds import Feeds
-from onnxseq.runtime.files import all_nodes
+from onnxseq.runtime.files import quantises_by_batch
 from onnxseq.runtime.session import Session
 from onnxseq.runtime.signature import Signature
 
@@ -43,8 +43,7 @@ def check_int8(
 
     names = [output.name for output in source.graph.output]
     # onnxruntime's own quantised products can saturate, which the reference's never do.
-    saturates = any(node.op_type.startswith("DynamicQuantize") for node in all_nodes(source))
-    reference = Session(truth, "portable" if saturates else "reference")
+    reference = Session(truth, "portable" if quantises_by_batch(source) else "reference")
     expected = [reference.run(names, feeds) for feeds, _ in runs]
     spread = RoundingSpread(model, (feeds for feeds, _ in runs))
     for backend in ["portable", *["native"] * native.is_built()]:

@@ -20,7 +20,7 @@ from onnxseq.packing.layout import Layout, factors
 from onnxseq.packing.packer import Packed
 from onnxseq.runtime import native
 from onnxseq.runtime.feeds import Feeds
-from onnxseq.runtime.files import all_nodes
+from onnxseq.runtime.files import quantises_by_batch
 from onnxseq.runtime.session import Session
 from onnxseq.runtime.signature import LENGTHS_SUFFIX
 
@@ -38,9 +38,7 @@ class Findings:
 class Comparison:
     def __init__(self, source: onnx.ModelProto, packed: Packed, inputs: PaddedInputs) -> None:
         self.packed, self.inputs = packed, inputs
-        self.quantised = any(
-            node.op_type.startswith("DynamicQuantize") for node in all_nodes(source)
-        )
+        self.quantised = quantises_by_batch(source)
         try:
             self.source = Session(source, "portable")
         except Error:  # onnxruntime has no recurrence with layout=1.

@@ -22,12 +22,10 @@ from onnxseq.checking.rounding import RoundingSpread, rounds_steps
 from onnxseq.errors import Error, InputError
 from onnxseq.runtime import native
 from onnxseq.runtime.feeds import Feeds, sample_feeds
-from onnxseq.runtime.files import ModelSource, all_nodes, read_model
+from onnxseq.runtime.files import ModelSource, quantises_by_batch, read_model
 from onnxseq.runtime.gradient_io import SUFFIX, GradientPorts
 from onnxseq.runtime.runner import Runner
 from onnxseq.runtime.signature import Signature
-
-_QUANTISE_BY_BATCH = ("DynamicQuantizeLinear", "DynamicQuantizeMatMul", "DynamicQuantizeLSTM")
 
 
 class CheckFailed(Error):
@@ -98,7 +96,7 @@ class Validator:
                 self.sessions[backend] = Runner(model, backend)
             except Error as error:
                 self.checks.append(Check("loading", backend, problem=str(error)))
-        self.quantised = any(node.op_type in _QUANTISE_BY_BATCH for node in all_nodes(model))
+        self.quantised = quantises_by_batch(model)
         self.spread = 0.0
         rounds = rounds_steps(model) and "portable" in self.sessions
         self.rounding = RoundingSpread(model) if rounds else None

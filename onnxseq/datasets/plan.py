@@ -25,7 +25,7 @@ from onnxseq.datasets.outputs import Output
 from onnxseq.datasets.probe import probe
 from onnxseq.datasets.text import TEXT_PAIR, Tokenizer
 from onnxseq.errors import Error, InputError
-from onnxseq.runtime.files import all_nodes
+from onnxseq.runtime.files import quantises_by_batch
 from onnxseq.runtime.runner import Runner
 from onnxseq.runtime.signature import leaves
 
@@ -134,7 +134,7 @@ def make_plan(
             "takes such a model only with dynamic steps, and rows without masks or lengths"
         )
     outputs, sharing, reason = probe(runner, inputs, wanted)
-    if sharing != ALONE and any(n.op_type.startswith("DynamicQuantize") for n in all_nodes(model)):
+    if sharing != ALONE and quantises_by_batch(model):
         sharing, reason = ALONE, "dynamic quantisation lets the rows of a batch affect each other"
     if reason:
         note(f"{reason}, so each row runs by itself")

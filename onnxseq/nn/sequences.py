@@ -13,7 +13,7 @@ from onnxseq.ops.graph import Dim, dims, merge_leading, reshape, shaped, size, v
 class Sequences:
     """A ragged batch, one sequence `[steps, features]`, or a batch `[batch, steps, features]`.
 
-    Each form gets no more nodes than it needs: one costs a twentieth of a streaming step.
+    Each form gets no more nodes than it needs: a streaming step feels every one.
     """
 
     def __init__(self, scope: Scope, x: Flow) -> None:
@@ -23,14 +23,14 @@ class Sequences:
             raise Refusal(f"expected [steps, features]{wanted}, got an input of rank {x.rank}")
         scope.axis(x, -2)
         self._op, self._x, self._label = op, x, scope.label
-        self.is_single = x.lengths is None and len(shape) == 2
+        self._single = x.lengths is None and len(shape) == 2
         # Inside VariableLength, each sequence's row may hold a batch of its own.
         self._nested = len(shape) > 3
         if x.lengths is not None:
             self.values, self.lengths, self.batch_dims = x.value, x.lengths, dims(x.lengths)
             return
         self.batch_dims, self.steps = shape[:-2], size(op, x.value, -2)
-        if self.is_single:
+        if self._single:
             self.values, self.lengths = x.value, shaped(self.steps, [1])
             return
         self._batch = op.Shape(x.value, end=-2)
@@ -50,7 +50,7 @@ class Sequences:
 
     def with_steps(self, y: ir.Value, steps: ir.Value, known: Dim | None) -> Flow:
         op, width = self._op, dims(y)[1]
-        if self.is_single:
+        if self._single:
             return self._x.holding(shaped(y, [known, width]))
         shape = vector(op, self._batch, steps, width if isinstance(width, int) else size(op, y, 1))
         return self._x.holding(reshape(op, y, shape, [*self.batch_dims, known, width]))
@@ -62,11 +62,11 @@ class Sequences:
             wrong = checks.differs(op, op.Shape(state, end=2), self._batch)
             expected = "a state for each sequence"
             state = merge_leading(op, checks.guard_tensor(op, state, wrong, self._label, expected))
-        return op.Unsqueeze(state, [1]) if self.is_single else op.Transpose(state, perm=[1, 0, 2])
+        return op.Unsqueeze(state, [1]) if self._single else op.Transpose(state, perm=[1, 0, 2])
 
     def from_states(self, states: ir.Value) -> Flow:
         op, x, (rows, _, width) = self._op, self._x, dims(states)
-        y = op.Squeeze(states, [1]) if self.is_single else op.Transpose(states, perm=[1, 0, 2])
+        y = op.Squeeze(states, [1]) if self._single else op.Transpose(states, perm=[1, 0, 2])
         if self._nested:
             y = op.Reshape(y, vector(op, self._batch, op.Shape(y, start=1)), allowzero=1)
         y = shaped(y, [*self.batch_dims, rows, width])
