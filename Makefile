@@ -37,7 +37,7 @@ bench: .venv/.test .venv/.bench
 	$(BIN)/python benchmarks/report.py $(TEXT)
 
 docs: .venv/.package
-	$(BIN)/python tests/generated_docs.py
+	cd tests && ../$(BIN)/python -m support.generated_docs
 
 models: .venv/.package
 	for script in tagger classifier stream int8; do $(BIN)/python export/$$script.py || exit; done

@@ -16,7 +16,7 @@ VERSION_TESTS := backends cli errors operators oracle promises scoring_files ses
 # PYTHONSAFEPATH keeps subprocesses from importing the checkout instead of the wheel.
 test-oldest test-newest: test-%: build/%/.installed
 	PYTHONSAFEPATH=1 ONNXSEQ_TEST_VERSIONS=$* build/$*/bin/pytest -q -p no:cacheprovider \
-		-m "not slow" $(SELECT_$*) $(VERSION_TESTS:%=tests/test_%.py)
+		-m "not slow" $(SELECT_$*) $(wildcard $(VERSION_TESTS:%=tests/*/test_%.py))
 
 build/wheel: pyproject.toml $(NATIVE) $(shell find onnxseq -name '*.py') | build/uv
 	rm -rf $@

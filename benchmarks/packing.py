@@ -45,7 +45,7 @@ CASES = {
 @functools.cache
 def models(name):
     if name == "tagger":
-        from pack_sources import Tagger, export_tagger
+        from support.pack_sources import Tagger, export_tagger
 
         tagger = Tagger(words=30522, width=128, num_layers=2, bidirectional=True)
         source = export_tagger(tagger, with_state=False)
@@ -100,7 +100,7 @@ def serve(sentences, model, how, threads):
 def fine_tune(sentences):
     import torch
     import transformers
-    from pack_sources import export_encoder
+    from support.pack_sources import export_encoder
 
     torch.set_num_threads(1)
     model = transformers.AutoModelForSequenceClassification.from_pretrained(

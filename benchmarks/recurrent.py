@@ -25,7 +25,7 @@ from workload import batch_lengths, random_batches
 import onnxseq
 from onnxseq import nn
 from onnxseq.checking.timing import time_interleaved
-from onnxseq.runtime import native
+from onnxseq.runtime.backends import native
 
 Runs = dict[str, Callable[[Any], Any]]
 

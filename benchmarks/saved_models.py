@@ -15,7 +15,7 @@ import numpy as np
 from results import markdown
 
 sys.path.insert(0, str(Path(__file__).parent.parent / "tests"))
-from saved_writers import lua, scala, write_t7
+from support.saved_writers import lua, scala, write_t7
 
 WIDTH = 1024
 USUAL = [("linears", 125), ("linears", 250), ("linears", 500), ("table", 500), ("bigdl", 500)]

@@ -13,7 +13,7 @@ from pathlib import Path
 import numpy as np
 import onnxruntime
 
-from onnxseq.runtime import native
+from onnxseq.runtime.backends import native
 
 # fmt: off
 SENTENCES_OF_LENGTH = [

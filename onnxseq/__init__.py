@@ -8,9 +8,9 @@ from onnxseq.api.grad import grad
 from onnxseq.api.pack import pack
 from onnxseq.checking.validate import validate
 from onnxseq.errors import Error
-from onnxseq.ops.definition import operator
+from onnxseq.graph.definition import operator
 from onnxseq.ragged import Ragged
-from onnxseq.runtime.native import library_path, register
+from onnxseq.runtime.backends.native import library_path, register
 from onnxseq.runtime.session import Session
 from onnxseq.training.trainer import Trainer
 

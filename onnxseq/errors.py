@@ -9,6 +9,10 @@ class InputError(Error, ValueError):
     """A layer refused its input, as it does on every backend."""
 
 
+class CheckFailed(Error):
+    """A model was built, and then found to be wrong."""
+
+
 def printable(text: object) -> str:
     """`text` on one line, with anything that a terminal would act on spelled out."""
     return "".join(c if c.isprintable() else repr(c)[1:-1] for c in str(text))

@@ -9,16 +9,17 @@ from typing import Any
 import onnx
 
 from onnxseq.api.int8 import quantise_export
-from onnxseq.api.writing import write_model
 from onnxseq.checking.validate import verify
 from onnxseq.convert.saved.files import is_saved_model
 from onnxseq.errors import Error
+from onnxseq.files import PathLike
+from onnxseq.model.reading import read_model
+from onnxseq.model.saving import write_model
+from onnxseq.model.signature import Signature
 from onnxseq.nn.build import build
 from onnxseq.nn.custom import as_layer
-from onnxseq.packing.int8 import inlined
+from onnxseq.quantise.recurrent import inlined
 from onnxseq.runtime.feeds import sample_feeds
-from onnxseq.runtime.files import PathLike, read_model
-from onnxseq.runtime.signature import Signature
 
 
 def export(

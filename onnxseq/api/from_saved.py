@@ -13,17 +13,17 @@ from typing import Any
 import numpy as np
 import onnx
 
-from onnxseq.api.writing import run_checker
-from onnxseq.checking.inputs import Case
-from onnxseq.checking.roles import roles_of
-from onnxseq.checking.validate import CheckFailed, Validator
+from onnxseq.analysis.inputs import Case
+from onnxseq.analysis.roles import roles_of
+from onnxseq.checking.validate import Validator
 from onnxseq.convert.saved import held_back
 from onnxseq.convert.saved.files import load
 from onnxseq.convert.saved.translate import translate
-from onnxseq.errors import Error
-from onnxseq.ops.emit import inline_bodies
-from onnxseq.runtime import native
-from onnxseq.runtime.files import PathLike, atomic_write
+from onnxseq.errors import CheckFailed, Error
+from onnxseq.files import PathLike, atomic_write
+from onnxseq.graph.emit import inline_bodies
+from onnxseq.model.saving import run_checker
+from onnxseq.runtime.backends import native
 from onnxseq.runtime.runner import Runner
 
 HOLD_BACK = 2**16  # bytes of one weight

@@ -10,15 +10,14 @@ import onnx
 
 from onnxseq.api.int8 import quantise_export
 from onnxseq.api.pack import pack_and_report
-from onnxseq.api.writing import write_model
-from onnxseq.checking.validate import CheckFailed
 from onnxseq.convert.torch.comparing import Case, first_failure
 from onnxseq.convert.torch.conversion import convert
-from onnxseq.errors import Error
-from onnxseq.ops.emit import inline_bodies
+from onnxseq.errors import CheckFailed, Error
+from onnxseq.files import PathLike
+from onnxseq.graph.emit import inline_bodies
+from onnxseq.model.saving import write_model
+from onnxseq.model.signature import Signature
 from onnxseq.runtime.feeds import unflatten
-from onnxseq.runtime.files import PathLike
-from onnxseq.runtime.signature import Signature
 
 
 def export_module(

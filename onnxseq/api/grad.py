@@ -6,10 +6,12 @@ from collections.abc import Iterable
 
 import onnx
 
-from onnxseq.api.writing import write_model
 from onnxseq.autodiff.gradient_model import gradient_model
-from onnxseq.checking.validate import CheckFailed, Validator
-from onnxseq.runtime.files import ModelSource, PathLike, read_model
+from onnxseq.checking.validate import Validator
+from onnxseq.errors import CheckFailed
+from onnxseq.files import PathLike
+from onnxseq.model.reading import ModelSource, read_model
+from onnxseq.model.saving import write_model
 
 
 def grad(

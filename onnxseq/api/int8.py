@@ -9,7 +9,7 @@ from typing import NamedTuple
 import onnx
 
 from onnxseq.checking.int8 import check_int8
-from onnxseq.packing.int8 import inlined, to_int8
+from onnxseq.quantise.recurrent import inlined, to_int8
 from onnxseq.runtime.feeds import Feeds
 
 USUAL_ERROR = 0.05  # About 1% is typical.

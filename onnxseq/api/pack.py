@@ -7,16 +7,17 @@ from typing import Any
 
 import onnx
 
+from onnxseq.analysis.padded_inputs import PaddedInputs
 from onnxseq.api.int8 import quantise
-from onnxseq.api.writing import write_like
 from onnxseq.checking.pack_report import PackReport
 from onnxseq.checking.packed import Comparison
-from onnxseq.checking.padded_inputs import PaddedInputs
+from onnxseq.files import PathLike
+from onnxseq.model.reading import ModelSource, read_model
+from onnxseq.model.saving import write_like
+from onnxseq.model.signature import Signature
 from onnxseq.packing.packer import pack_model
 from onnxseq.packing.ragged import make_ragged
 from onnxseq.runtime.feeds import sample_feeds
-from onnxseq.runtime.files import ModelSource, PathLike, read_model
-from onnxseq.runtime.signature import Signature
 
 Sample = tuple[Any, ...] | Mapping[str, Any]
 

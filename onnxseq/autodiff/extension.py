@@ -10,8 +10,8 @@ import onnx_ir as ir
 from onnx_ir.traversal import RecursiveGraphIterator
 
 from onnxseq.errors import Error
-from onnxseq.ops.emit import attach_bodies, new_builder
-from onnxseq.ops.graph import Op
+from onnxseq.graph.building import Op
+from onnxseq.graph.emit import attach_bodies, new_builder
 
 
 def names_in(graph: ir.Graph) -> dict[str | None, ir.Value]:

@@ -12,9 +12,9 @@ from onnxseq.autodiff.prepare import for_backward, prepare
 from onnxseq.autodiff.sweep import backward, is_float
 from onnxseq.autodiff.weights import weights_of
 from onnxseq.errors import Error
-from onnxseq.ops import checks
-from onnxseq.ops.emit import tidy
-from onnxseq.ops.graph import Op, zeros_like
+from onnxseq.graph import checks
+from onnxseq.graph.building import Op, zeros_like
+from onnxseq.graph.emit import tidy
 from onnxseq.runtime.gradient_io import SUFFIX, GradientPorts
 
 

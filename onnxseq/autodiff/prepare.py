@@ -14,13 +14,13 @@ from onnxseq.autodiff.ranks import with_ranks
 from onnxseq.autodiff.standard_rnn import as_ragged, obstacle
 from onnxseq.autodiff.sweep import Path
 from onnxseq.errors import Error
-from onnxseq.ops.definition import find
-from onnxseq.ops.emit import emit
-from onnxseq.ops.graph import IR_VERSION, OPSET
-from onnxseq.ops.opset import at_our_opset
+from onnxseq.graph.building import IR_VERSION, OPSET
+from onnxseq.graph.definition import find
+from onnxseq.graph.emit import emit
+from onnxseq.model.operators import check_nodes, operator_of
+from onnxseq.model.opset import at_our_opset
+from onnxseq.model.protos import opsets_of
 from onnxseq.ops.rnn.standard import CELLS
-from onnxseq.runtime.files import opsets_of
-from onnxseq.runtime.nodes import check_nodes, operator_of
 
 # These are differentiated through the functions that ONNX defines them by.
 EXPANDED = (

@@ -9,8 +9,8 @@ import onnx
 import onnx_ir as ir
 
 from onnxseq.errors import Error
+from onnxseq.model.signature import Signature
 from onnxseq.runtime.session import Session
-from onnxseq.runtime.signature import Signature
 
 # The size of each dynamic axis, and the value of each integer: an id, or a length.
 _TRIALS = ((8, 1), (8, 8), (64, 1), (64, 64))

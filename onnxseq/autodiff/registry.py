@@ -15,8 +15,8 @@ from typing import Any, TypeVar
 
 import onnx_ir as ir
 
-from onnxseq.ops.graph import Op
-from onnxseq.runtime.nodes import operator_of
+from onnxseq.graph.building import Op
+from onnxseq.model.operators import operator_of
 
 Gradients = Sequence[ir.Value | None]
 _F = TypeVar("_F", bound=Callable[..., Gradients])

@@ -6,7 +6,7 @@ from typing import Any
 
 import onnx_ir as ir
 
-from onnxseq.ops.graph import FLOAT, Op
+from onnxseq.graph.building import FLOAT, Op
 from onnxseq.ops.rnn import standard
 
 

@@ -10,7 +10,7 @@ from onnx_ir.traversal import RecursiveGraphIterator
 from onnxseq.autodiff import rules  # noqa: F401  (registers them)
 from onnxseq.autodiff.registry import CONSTANT, NoGradient, rule_for
 from onnxseq.errors import Error
-from onnxseq.ops.graph import Op
+from onnxseq.graph.building import Op
 
 
 def is_float(value: ir.Value) -> bool:

@@ -7,12 +7,12 @@ from typing import Any
 
 import numpy as np
 
+from onnxseq.analysis.roles import Role
 from onnxseq.checking.compare import Difference, compare, worst
-from onnxseq.checking.roles import Role
 from onnxseq.errors import Error
+from onnxseq.model.signature import Port, Signature, leaves
 from onnxseq.ragged import unchecked
 from onnxseq.runtime.feeds import Feeds
-from onnxseq.runtime.signature import Port, Signature, leaves
 
 Results = dict[str, Any]
 MAX_SEQUENCES = 32  # of a larger batch, spread evenly over it

@@ -13,9 +13,9 @@ from onnx_ir.traversal import RecursiveGraphIterator
 
 from onnxseq.checking.compare import Difference, worst
 from onnxseq.errors import Error
+from onnxseq.model.operators import without_functions
 from onnxseq.runtime.feeds import Feeds
 from onnxseq.runtime.gradient_io import METADATA_KEY, SUFFIX, GradientPorts
-from onnxseq.runtime.nodes import without_functions
 
 # A step can straddle a kink, such as relu's, and a smaller one then steps past the trouble.
 _STEPS = (1e-7, 1e-9, 1e-5)
@@ -44,7 +44,9 @@ def random_gradient(rng: np.random.Generator, y: np.ndarray) -> np.ndarray:
 
 class FiniteDifferences:
     def __init__(self, forward: onnx.ModelProto, ports: GradientPorts) -> None:
-        from onnxseq.runtime.reference import ReferenceBackend  # Slow, and not needed to serve.
+        from onnxseq.runtime.backends.reference import (
+            ReferenceBackend,  # Slow, and not needed to serve.
+        )
 
         self._ports = ports
         precise = _in_float64(forward)

@@ -7,17 +7,16 @@ from collections.abc import Sequence
 import numpy as np
 import onnx
 
+from onnxseq.analysis.inputs import generate_cases
+from onnxseq.analysis.roles import roles_of
 from onnxseq.checking.compare import worst
-from onnxseq.checking.inputs import generate_cases
-from onnxseq.checking.roles import roles_of
 from onnxseq.checking.rounding import RoundingSpread
-from onnxseq.checking.validate import CheckFailed
-from onnxseq.errors import Error
-from onnxseq.runtime import native
+from onnxseq.errors import CheckFailed, Error
+from onnxseq.model.protos import quantises_by_batch
+from onnxseq.model.signature import Signature
+from onnxseq.runtime.backends import native
 from onnxseq.runtime.feeds import Feeds
-from onnxseq.runtime.files import quantises_by_batch
 from onnxseq.runtime.session import Session
-from onnxseq.runtime.signature import Signature
 
 
 def check_int8(

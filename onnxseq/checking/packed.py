@@ -10,19 +10,18 @@ from typing import Any
 import numpy as np
 import onnx
 
+from onnxseq.analysis.layout import Layout, factors
+from onnxseq.analysis.padded_inputs import PaddedInputs
 from onnxseq.checking.alone import Results, compare_alone
 from onnxseq.checking.compare import TOLERANCE, Difference, compare, worst
-from onnxseq.checking.padded_inputs import PaddedInputs
 from onnxseq.checking.timing import time_interleaved
-from onnxseq.checking.validate import CheckFailed
-from onnxseq.errors import Error
-from onnxseq.packing.layout import Layout, factors
+from onnxseq.errors import CheckFailed, Error
+from onnxseq.model.protos import quantises_by_batch
+from onnxseq.model.signature import LENGTHS_SUFFIX
 from onnxseq.packing.packer import Packed
-from onnxseq.runtime import native
+from onnxseq.runtime.backends import native
 from onnxseq.runtime.feeds import Feeds
-from onnxseq.runtime.files import quantises_by_batch
 from onnxseq.runtime.session import Session
-from onnxseq.runtime.signature import LENGTHS_SUFFIX
 
 
 @dataclass

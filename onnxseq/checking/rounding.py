@@ -16,8 +16,8 @@ import onnx
 
 from onnxseq.checking.compare import TOLERANCE, Difference, compare
 from onnxseq.errors import Error
+from onnxseq.model.protos import all_nodes
 from onnxseq.runtime.feeds import Feeds
-from onnxseq.runtime.files import all_nodes
 from onnxseq.runtime.session import Session
 
 

@@ -10,26 +10,23 @@ from typing import Any
 import numpy as np
 import onnx
 
+from onnxseq.analysis.inputs import Case, generate_cases
+from onnxseq.analysis.roles import roles_of
 from onnxseq.autodiff.gradient_model import gradient_model
 from onnxseq.checking.alone import Results, compare_alone, has_empty_row
 from onnxseq.checking.compare import TOLERANCE, compare, worst
 from onnxseq.checking.gradients import FiniteDifferences, forward_part, random_gradient
-from onnxseq.checking.inputs import Case, generate_cases
 from onnxseq.checking.locate import first_node_to_differ
 from onnxseq.checking.report import Check, Report
-from onnxseq.checking.roles import roles_of
 from onnxseq.checking.rounding import RoundingSpread, rounds_steps
-from onnxseq.errors import Error, InputError
-from onnxseq.runtime import native
+from onnxseq.errors import CheckFailed, Error, InputError
+from onnxseq.model.protos import quantises_by_batch
+from onnxseq.model.reading import ModelSource, read_model
+from onnxseq.model.signature import Signature
+from onnxseq.runtime.backends import native
 from onnxseq.runtime.feeds import Feeds, sample_feeds
-from onnxseq.runtime.files import ModelSource, quantises_by_batch, read_model
 from onnxseq.runtime.gradient_io import SUFFIX, GradientPorts
 from onnxseq.runtime.runner import Runner
-from onnxseq.runtime.signature import Signature
-
-
-class CheckFailed(Error):
-    """A model was built, and then found to be wrong."""
 
 
 def validate(

@@ -8,9 +8,8 @@ import sys
 from collections.abc import Sequence
 
 from onnxseq import __version__
-from onnxseq.checking.validate import CheckFailed
 from onnxseq.cli import bench, export, grad, info, pack, run, validate
-from onnxseq.errors import Error, printable
+from onnxseq.errors import CheckFailed, Error, printable
 
 COMMANDS = {
     "export": export,

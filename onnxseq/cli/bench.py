@@ -8,22 +8,22 @@ from functools import partial
 import numpy as np
 import onnx
 
+from onnxseq.analysis.inputs import generate, sentence_lengths
+from onnxseq.analysis.roles import roles_of
 from onnxseq.checking.compare import TOLERANCE, compare, worst
 from onnxseq.checking.gradients import forward_part, random_gradient
-from onnxseq.checking.inputs import generate, sentence_lengths
 from onnxseq.checking.report import table
-from onnxseq.checking.roles import roles_of
 from onnxseq.checking.rounding import RoundingSpread, rounds_steps
 from onnxseq.checking.timing import time_interleaved
 from onnxseq.cli import common, datafiles
 from onnxseq.errors import printable
-from onnxseq.runtime import native
+from onnxseq.model.reading import read_model
+from onnxseq.model.signature import Signature
+from onnxseq.runtime.backends import native
 from onnxseq.runtime.feeds import Feeds, flatten, summarise
-from onnxseq.runtime.files import read_model
 from onnxseq.runtime.gradient_io import SUFFIX, GradientPorts
 from onnxseq.runtime.runner import Runner
 from onnxseq.runtime.session import Session
-from onnxseq.runtime.signature import Signature
 
 _GENERATED_BATCHES = 8
 

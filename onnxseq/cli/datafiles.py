@@ -11,9 +11,9 @@ import onnx
 
 from onnxseq.datasets.sample import first_rows
 from onnxseq.errors import Error
+from onnxseq.model.signature import Port, Signature, leaves
+from onnxseq.npz import read_arrays
 from onnxseq.ragged import Ragged
-from onnxseq.runtime.npz import read_arrays
-from onnxseq.runtime.signature import Port, Signature, leaves
 
 
 def read_sample(

@@ -8,11 +8,11 @@ from typing import Any
 
 import numpy as np
 
-from onnxseq.checking.inputs import MAX_ELEMENTS
+from onnxseq.analysis.inputs import MAX_ELEMENTS
 from onnxseq.errors import Error
+from onnxseq.model.signature import LENGTHS_SUFFIX, MAX_TABLE_DEPTH
+from onnxseq.npz import read_arrays
 from onnxseq.ragged import Ragged
-from onnxseq.runtime.npz import read_arrays
-from onnxseq.runtime.signature import LENGTHS_SUFFIX, MAX_TABLE_DEPTH
 
 _SHAPE = re.compile(r"(?:(float32|float64|int32|int64):)?(\d{1,9}(?:x\d{1,9}){0,15})")
 _FORM = "a shape such as 2x5 or int64:2x5, or a table of them such as {7x3,4x3}"

@@ -15,11 +15,12 @@ from onnxseq.checking.report import table
 from onnxseq.cli import common
 from onnxseq.convert.saved.files import is_saved_model, load
 from onnxseq.errors import Error, printable
-from onnxseq.ops.definition import find
-from onnxseq.runtime import native
-from onnxseq.runtime.files import opsets_of, read_model, walk
-from onnxseq.runtime.onnxruntime_backend import EXTENSIONS_DOMAINS
-from onnxseq.runtime.signature import Signature, leaves
+from onnxseq.graph.definition import find
+from onnxseq.model.protos import opsets_of, walk
+from onnxseq.model.reading import read_model
+from onnxseq.model.signature import Signature, leaves
+from onnxseq.runtime.backends import native
+from onnxseq.runtime.backends.onnxruntime import EXTENSIONS_DOMAINS
 
 _PACKAGES = ("onnxseq", "onnx", "onnxruntime", "onnxruntime-extensions", "numpy")
 

@@ -6,8 +6,8 @@ import argparse
 
 from onnxseq.api.pack import pack_and_report
 from onnxseq.cli import common, datafiles
-from onnxseq.runtime.files import read_model
-from onnxseq.runtime.signature import Signature
+from onnxseq.model.reading import read_model
+from onnxseq.model.signature import Signature
 
 _MOST_LINES = 32
 

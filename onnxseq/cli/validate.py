@@ -7,7 +7,7 @@ import argparse
 from onnxseq.checking.compare import TOLERANCE
 from onnxseq.checking.validate import validator_for
 from onnxseq.cli import common, datafiles
-from onnxseq.runtime.files import read_model
+from onnxseq.model.reading import read_model
 
 _MOST_LINES = 256
 

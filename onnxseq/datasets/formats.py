@@ -15,8 +15,8 @@ from onnxseq.datasets.cells import Cells
 from onnxseq.datasets.chunks import Chunk
 from onnxseq.datasets.lines import join_objects
 from onnxseq.errors import Error
-from onnxseq.runtime.npz import read_arrays, write_arrays
-from onnxseq.runtime.signature import LENGTHS_SUFFIX
+from onnxseq.model.signature import LENGTHS_SUFFIX
+from onnxseq.npz import read_arrays, write_arrays
 
 Replay = Callable[[], Iterable[bytes]]
 

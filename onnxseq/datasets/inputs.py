@@ -10,11 +10,11 @@ from dataclasses import dataclass, replace
 import numpy as np
 import onnx
 
-from onnxseq.checking.roles import Role, roles_of
+from onnxseq.analysis.roles import Role, roles_of
 from onnxseq.datasets.cells import Shape
 from onnxseq.datasets.chunks import Chunk
 from onnxseq.errors import InputError
-from onnxseq.runtime.signature import Port, Signature
+from onnxseq.model.signature import Port, Signature
 
 DATA, MASK, LENGTHS, TYPES, POSITIONS = "data", "mask", "lengths", "types", "positions"
 

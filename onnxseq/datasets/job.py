@@ -32,7 +32,8 @@ from onnxseq.datasets.sources import (
     total_rows,
 )
 from onnxseq.errors import Error
-from onnxseq.runtime.files import atomic_write, read_model, stamp
+from onnxseq.files import atomic_write, stamp
+from onnxseq.model.reading import read_model
 from onnxseq.runtime.runner import Runner
 
 MOST_LISTED = 1000  # bad rows in a summary; the listener hears of all

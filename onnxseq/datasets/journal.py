@@ -17,7 +17,7 @@ from typing import Any
 from onnxseq.datasets.chunks import BadRow
 from onnxseq.datasets.scoring import Part
 from onnxseq.errors import Error
-from onnxseq.runtime.files import hidden_beside
+from onnxseq.files import hidden_beside
 
 _HEADER = struct.Struct("<IQQ")
 

@@ -14,11 +14,11 @@ from onnxseq.datasets.formats import Npz, Scored
 from onnxseq.datasets.job import format_for
 from onnxseq.datasets.lines import Lines
 from onnxseq.errors import Error
+from onnxseq.files import atomic_write
+from onnxseq.model.signature import Port, leaves
+from onnxseq.npz import write_arrays
 from onnxseq.runtime.feeds import flatten
-from onnxseq.runtime.files import atomic_write
-from onnxseq.runtime.npz import write_arrays
 from onnxseq.runtime.runner import Runner
-from onnxseq.runtime.signature import Port, leaves
 
 
 def run_one_batch(runner: Runner, inputs: Mapping[str, Any], output: str | None) -> None:

@@ -10,7 +10,7 @@ import numpy as np
 from onnxseq.datasets.batches import Batch
 from onnxseq.datasets.cells import Cells, Shape, flattened_axes
 from onnxseq.errors import Error
-from onnxseq.runtime.signature import Port
+from onnxseq.model.signature import Port
 
 POOLS = ("mean", "max", "first", "last")
 

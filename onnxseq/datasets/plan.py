@@ -25,9 +25,9 @@ from onnxseq.datasets.outputs import Output
 from onnxseq.datasets.probe import probe
 from onnxseq.datasets.text import TEXT_PAIR, Tokenizer
 from onnxseq.errors import Error, InputError
-from onnxseq.runtime.files import quantises_by_batch
+from onnxseq.model.protos import quantises_by_batch
+from onnxseq.model.signature import leaves
 from onnxseq.runtime.runner import Runner
-from onnxseq.runtime.signature import leaves
 
 BATCH_STEPS = 4096
 _TELLING_NAME = r"mask|len|_ids$"

@@ -16,8 +16,8 @@ from onnxseq.datasets.cells import Cells, flattened_axes
 from onnxseq.datasets.inputs import DATA, LENGTHS, MASK, Input, padded_inputs, time_symbol
 from onnxseq.datasets.outputs import Output
 from onnxseq.errors import Error
+from onnxseq.model.signature import Port
 from onnxseq.runtime.runner import Runner
-from onnxseq.runtime.signature import Port
 
 _LENGTHS = np.array([5, 5, 5, 11, 8])  # The first three rows need no padding.
 _SCALES = (1, 8, 200)  # Some models need many steps.

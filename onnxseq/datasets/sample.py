@@ -11,8 +11,8 @@ from onnxseq.datasets.chunks import BadRow
 from onnxseq.datasets.inputs import DATA, bind_inputs
 from onnxseq.datasets.sources import find_sources, read_chunks
 from onnxseq.errors import Error, InputError
+from onnxseq.model.signature import Signature
 from onnxseq.runtime.feeds import Feeds
-from onnxseq.runtime.signature import Signature
 
 
 def first_rows(path: str, model: onnx.ModelProto, signature: Signature, most: int) -> Feeds:

@@ -6,10 +6,10 @@ from typing import ClassVar
 
 import onnx_ir as ir
 
+from onnxseq.graph.building import dims, shaped
 from onnxseq.nn.flow import Tree
 from onnxseq.nn.layer import Layer
 from onnxseq.nn.scope import Scope
-from onnxseq.ops.graph import dims, shaped
 from onnxseq.ops.replicate import Replicate
 from onnxseq.ops.variable_length import Pool
 

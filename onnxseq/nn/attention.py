@@ -5,12 +5,12 @@ from __future__ import annotations
 import numpy as np
 
 from onnxseq.errors import Error
+from onnxseq.graph.building import dims, merge_leading, reshape, shaped, size
 from onnxseq.nn.dense import affine
 from onnxseq.nn.flow import Refusal, Tree
 from onnxseq.nn.layer import Layer, generator, uniform
 from onnxseq.nn.scope import Scope
 from onnxseq.ops.attention import Attention
-from onnxseq.ops.graph import dims, merge_leading, reshape, shaped, size
 
 
 class SelfAttention(Layer):

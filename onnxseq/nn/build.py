@@ -11,16 +11,16 @@ import onnx_ir as ir
 from onnx_ir.passes.common import RemoveUnusedNodesPass
 
 from onnxseq.errors import Error, InputError
+from onnxseq.graph.building import INT64, IR_VERSION, constant, dims
+from onnxseq.graph.checks import checked_lengths
+from onnxseq.graph.emit import finish
+from onnxseq.model import signature
+from onnxseq.model.signature import LENGTHS_SUFFIX, Port
 from onnxseq.nn.examples import Example, readings
 from onnxseq.nn.flow import Flow, Tree
 from onnxseq.nn.layer import Layer
 from onnxseq.nn.scope import FixSizes, Scope
-from onnxseq.ops.checks import checked_lengths
-from onnxseq.ops.emit import finish
-from onnxseq.ops.graph import INT64, IR_VERSION, constant, dims
 from onnxseq.ragged import Ragged
-from onnxseq.runtime import signature
-from onnxseq.runtime.signature import LENGTHS_SUFFIX, Port
 
 
 @dataclass(frozen=True)

@@ -6,12 +6,12 @@ from operator import index
 from typing import Any
 
 from onnxseq.errors import Error
+from onnxseq.graph.building import dims
 from onnxseq.nn.custom import as_layer
 from onnxseq.nn.flow import Flow, Refusal, Tree, table
 from onnxseq.nn.layer import Layer
 from onnxseq.nn.scope import Scope
 from onnxseq.ops import narrow_table
-from onnxseq.ops.graph import dims
 
 
 class _Container(Layer):

@@ -7,12 +7,12 @@ from typing import Any
 import onnx_ir as ir
 
 from onnxseq.errors import Error
+from onnxseq.graph.building import dims, reshape, size, vector
 from onnxseq.nn.dense import affine
 from onnxseq.nn.flow import Flow, Tree
 from onnxseq.nn.layer import Layer, generator, uniform
 from onnxseq.nn.scope import Scope
 from onnxseq.nn.sequences import Sequences
-from onnxseq.ops.graph import dims, reshape, size, vector
 from onnxseq.ops.variable_length import Unfold
 
 

@@ -7,11 +7,11 @@ from typing import Any
 import numpy as np
 
 from onnxseq.errors import Error
+from onnxseq.graph.building import INT64, dims, dtype_of, rank, shaped, size
+from onnxseq.graph.definition import Operator
 from onnxseq.nn.flow import Flow, Refusal, Tree, flows
 from onnxseq.nn.layer import Layer
 from onnxseq.nn.scope import FixSizes, Scope
-from onnxseq.ops.definition import Operator
-from onnxseq.ops.graph import INT64, dims, dtype_of, rank, shaped, size
 
 _SOME_STEPS = 8
 

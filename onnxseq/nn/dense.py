@@ -6,11 +6,11 @@ import numpy as np
 import onnx_ir as ir
 
 from onnxseq.errors import Error
+from onnxseq.graph.building import INT64, Op, dims, rank, shaped
+from onnxseq.graph.checks import check_name
 from onnxseq.nn.flow import Refusal, Tree, one_tensor
 from onnxseq.nn.layer import Layer, generator, uniform
 from onnxseq.nn.scope import Scope
-from onnxseq.ops.checks import check_name
-from onnxseq.ops.graph import INT64, Op, dims, rank, shaped
 
 
 class Linear(Layer):

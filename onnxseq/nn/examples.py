@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 
 from onnxseq.errors import Error, InputError
-from onnxseq.ops.definition import ANY_TYPE
+from onnxseq.graph.definition import ANY_TYPE
+from onnxseq.model.signature import MAX_TABLE_DEPTH
 from onnxseq.ragged import Ragged, as_array
-from onnxseq.runtime.signature import MAX_TABLE_DEPTH
 
 Example = np.ndarray | Ragged | tuple["Example", ...]
 

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import onnx_ir as ir
 
 from onnxseq.errors import InputError
-from onnxseq.ops.graph import Dim, dims, dtype_of
+from onnxseq.graph.building import Dim, dims, dtype_of
 
 
 @dataclass(frozen=True, eq=False)

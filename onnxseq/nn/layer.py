@@ -9,8 +9,8 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from onnxseq.errors import Error
+from onnxseq.graph.definition import LARGEST
 from onnxseq.nn.flow import Tree
-from onnxseq.ops.definition import LARGEST
 from onnxseq.ragged import as_array, describe
 from onnxseq.runtime.session import Session
 

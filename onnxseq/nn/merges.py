@@ -7,11 +7,11 @@ from typing import ClassVar
 
 import onnx_ir as ir
 
+from onnxseq.graph import checks, segments
+from onnxseq.graph.building import BOOL, FLOAT, Dim, cast, dims, shaped, size, vector
 from onnxseq.nn.flow import Flow, Refusal, Tree, one_tensor, table
 from onnxseq.nn.layer import Layer
 from onnxseq.nn.scope import Scope
-from onnxseq.ops import checks, segments
-from onnxseq.ops.graph import BOOL, FLOAT, Dim, cast, dims, shaped, size, vector
 
 
 class _Elementwise(Layer):

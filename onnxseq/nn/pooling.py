@@ -6,10 +6,10 @@ from typing import ClassVar
 
 import onnx_ir as ir
 
+from onnxseq.graph.building import TO_THE_END, Op, constant, dims, dtype_of, shaped, size
 from onnxseq.nn.flow import Flow, Tree, one_tensor
 from onnxseq.nn.layer import Layer
 from onnxseq.nn.scope import Scope
-from onnxseq.ops.graph import TO_THE_END, Op, constant, dims, dtype_of, shaped, size
 from onnxseq.ops.variable_length import Pool
 
 

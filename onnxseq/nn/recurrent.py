@@ -7,12 +7,13 @@ from typing import Any, ClassVar, TypedDict, Unpack
 import onnx_ir as ir
 
 from onnxseq.errors import Error
+from onnxseq.graph import checks
+from onnxseq.graph.building import dims, rank, size
 from onnxseq.nn.flow import Flow, Refusal, Tree, flows
 from onnxseq.nn.layer import Layer, generator, uniform
 from onnxseq.nn.scope import Scope
 from onnxseq.nn.sequences import Sequences
-from onnxseq.ops import checks, rnn
-from onnxseq.ops.graph import dims, rank, size
+from onnxseq.ops import rnn
 from onnxseq.ops.rnn.common import Recurrent
 
 

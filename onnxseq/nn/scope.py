@@ -9,11 +9,11 @@ from typing import TYPE_CHECKING, Any
 import onnx_ir as ir
 
 from onnxseq.errors import InputError
+from onnxseq.graph import checks
+from onnxseq.graph.building import FLOAT, Dim, cast, dims
+from onnxseq.graph.definition import Operator
+from onnxseq.graph.emit import emit, new_builder
 from onnxseq.nn.flow import Flow, Refusal, Tree, flows, one_tensor
-from onnxseq.ops import checks
-from onnxseq.ops.definition import Operator
-from onnxseq.ops.emit import emit, new_builder
-from onnxseq.ops.graph import FLOAT, Dim, cast, dims
 
 if TYPE_CHECKING:
     from onnxseq.nn.layer import Layer

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import onnx_ir as ir
 
+from onnxseq.graph import checks
+from onnxseq.graph.building import Dim, dims, merge_leading, reshape, shaped, size, vector
 from onnxseq.nn.flow import Flow, Refusal
 from onnxseq.nn.scope import Scope
-from onnxseq.ops import checks
-from onnxseq.ops.graph import Dim, dims, merge_leading, reshape, shaped, size, vector
 
 
 class Sequences:

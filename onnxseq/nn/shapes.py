@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import dataclasses
 
+from onnxseq.graph.building import dims, shaped
 from onnxseq.nn.flow import Flow, Refusal, Tree, one_tensor, table
 from onnxseq.nn.layer import Layer
 from onnxseq.nn.scope import Scope
 from onnxseq.ops import narrow, padding_reshape, replicate
-from onnxseq.ops.graph import dims, shaped
 
 
 class Narrow(Layer):

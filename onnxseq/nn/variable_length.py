@@ -8,13 +8,13 @@ from typing import Any
 import onnx
 
 from onnxseq.errors import Error
+from onnxseq.graph import checks
+from onnxseq.graph.building import dims, size
 from onnxseq.nn.custom import as_layer
 from onnxseq.nn.flow import Flow, Refusal, Tree, flows, map_flows
 from onnxseq.nn.layer import Layer
 from onnxseq.nn.scope import Scope
 from onnxseq.nn.wrapped_graph import WrappedGraph
-from onnxseq.ops import checks
-from onnxseq.ops.graph import dims, size
 from onnxseq.ops.variable_length import Pool
 
 

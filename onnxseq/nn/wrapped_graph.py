@@ -9,11 +9,8 @@ from onnx_ir.passes.common import InlinePass, RemoveInitializersFromInputsPass
 from onnx_ir.traversal import RecursiveGraphIterator
 
 from onnxseq.errors import Error
-from onnxseq.nn.flow import Flow, Refusal, Tree, one_tensor
-from onnxseq.nn.layer import Layer
-from onnxseq.nn.scope import Scope
-from onnxseq.ops import checks
-from onnxseq.ops.graph import (
+from onnxseq.graph import checks
+from onnxseq.graph.building import (
     BOOL,
     FLOAT,
     OPSET,
@@ -26,10 +23,14 @@ from onnxseq.ops.graph import (
     shaped,
     vector,
 )
-from onnxseq.ops.opset import at_our_opset
-from onnxseq.ops.quarantine import finite_steps, poison
+from onnxseq.graph.quarantine import finite_steps, poison
+from onnxseq.model.opset import at_our_opset
+from onnxseq.model.protos import opsets_of
+from onnxseq.model.reading import ModelSource, read_model
+from onnxseq.nn.flow import Flow, Refusal, Tree, one_tensor
+from onnxseq.nn.layer import Layer
+from onnxseq.nn.scope import Scope
 from onnxseq.ops.variable_length import FromSamples, Plan, ToSamples, ZeroMask
-from onnxseq.runtime.files import ModelSource, opsets_of, read_model
 
 _FLOATS = (FLOAT, ir.DataType.DOUBLE)
 

@@ -7,10 +7,10 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from onnxseq.ops import segments
-from onnxseq.ops.checks import checked_lengths, guard
-from onnxseq.ops.definition import operator
-from onnxseq.ops.graph import INT64, Op, dims, full, rank, shaped, size, take_or_zero, vector
+from onnxseq.graph import segments
+from onnxseq.graph.building import INT64, Op, dims, full, rank, shaped, size, take_or_zero, vector
+from onnxseq.graph.checks import checked_lengths, guard
+from onnxseq.graph.definition import operator
 from onnxseq.ops.sequences import join, split
 from onnxseq.ops.window import Windowed
 

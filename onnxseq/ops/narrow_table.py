@@ -5,10 +5,10 @@ from __future__ import annotations
 import numpy as np
 import onnx_ir as ir
 
-from onnxseq.ops.checks import checked_lengths
-from onnxseq.ops.definition import operator
-from onnxseq.ops.graph import Op, dims, shaped, size, vector
-from onnxseq.ops.segments import total_of
+from onnxseq.graph.building import Op, dims, shaped, size, vector
+from onnxseq.graph.checks import checked_lengths
+from onnxseq.graph.definition import operator
+from onnxseq.graph.segments import total_of
 from onnxseq.ops.sequences import join, split
 from onnxseq.ops.window import Windowed
 

@@ -5,8 +5,8 @@ from __future__ import annotations
 import numpy as np
 import onnx_ir as ir
 
-from onnxseq.ops.definition import Operator, operator
-from onnxseq.ops.graph import Op, dims, shaped
+from onnxseq.graph.building import Op, dims, shaped
+from onnxseq.graph.definition import Operator, operator
 
 Array = np.ndarray
 _SHAPES = "four tensors of one shape, of rank 8 at most, and six factors"

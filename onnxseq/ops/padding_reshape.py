@@ -5,8 +5,8 @@ from __future__ import annotations
 import numpy as np
 import onnx_ir as ir
 
-from onnxseq.ops.definition import Operator, operator
-from onnxseq.ops.graph import Op
+from onnxseq.graph.building import Op
+from onnxseq.graph.definition import Operator, operator
 
 
 @operator("onnxseq.padding_reshape")

@@ -5,11 +5,11 @@ from __future__ import annotations
 import numpy as np
 import onnx_ir as ir
 
-from onnxseq.ops.checks import not_negative, one_per_sequence
-from onnxseq.ops.definition import Operator, operator
-from onnxseq.ops.emit import emit
-from onnxseq.ops.graph import Op, dims, rank, shaped
-from onnxseq.ops.segments import owners_of
+from onnxseq.graph.building import Op, dims, rank, shaped
+from onnxseq.graph.checks import not_negative, one_per_sequence
+from onnxseq.graph.definition import Operator, operator
+from onnxseq.graph.emit import emit
+from onnxseq.graph.segments import owners_of
 from onnxseq.ops.sequences import counts, join
 from onnxseq.ops.variable_length import Pool
 

@@ -6,8 +6,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from onnxseq.ops.checks import ADD_UP, NOT_NEGATIVE
-from onnxseq.ops.definition import Operator
+from onnxseq.graph.checks import ADD_UP, NOT_NEGATIVE
+from onnxseq.graph.definition import Operator
 
 
 def counts(layer: Operator, lengths: np.ndarray) -> list[int]:

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import onnx_ir as ir
 
-from onnxseq.ops.checks import guard
-from onnxseq.ops.definition import Operator
-from onnxseq.ops.graph import INT64, TO_THE_END, Dim, Op, constant, size
+from onnxseq.graph.building import INT64, TO_THE_END, Dim, Op, constant, size
+from onnxseq.graph.checks import guard
+from onnxseq.graph.definition import Operator
 
 
 class Windowed(Operator):

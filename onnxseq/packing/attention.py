@@ -11,13 +11,14 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
+from onnxseq.analysis.facts import Facts, Size, fixed
+from onnxseq.analysis.layout import BATCH, STEPS, Axis, Layout
+from onnxseq.graph.building import BOOL, FLOAT, INT64, Op, constant, count_to, size
+from onnxseq.graph.emit import emit
+from onnxseq.model.editor import Left
+from onnxseq.model.nodes import attribute, behind, is_used, kind, operands
 from onnxseq.ops.attention import Attention
-from onnxseq.ops.emit import emit
-from onnxseq.ops.graph import BOOL, FLOAT, INT64, Op, constant, count_to, size
-from onnxseq.packing.editing import Left, attribute, behind, is_used, kind, operands
-from onnxseq.packing.facts import Facts, Size, fixed
 from onnxseq.packing.frame import Frame
-from onnxseq.packing.layout import BATCH, STEPS, Axis, Layout
 from onnxseq.packing.step import Step
 
 KINDS = (

@@ -6,8 +6,8 @@ from collections.abc import Mapping, Sequence
 
 import onnx_ir as ir
 
-from onnxseq.ops.graph import INT64, Op, dtype_of, full, rank, shaped, vector
-from onnxseq.packing.layout import Layout, factors, features
+from onnxseq.analysis.layout import Layout, factors, features
+from onnxseq.graph.building import INT64, Op, dtype_of, full, rank, shaped, vector
 
 
 class Frame:

@@ -10,9 +10,9 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from onnxseq.ops.graph import BOOL, FLOAT, INT64, Op, count_to, shaped, vector
-from onnxseq.packing.facts import Facts, Size, fixed
-from onnxseq.packing.layout import Sizes
+from onnxseq.analysis.facts import Facts, Size, fixed
+from onnxseq.analysis.layout import Sizes
+from onnxseq.graph.building import BOOL, FLOAT, INT64, Op, count_to, shaped, vector
 
 # A key with a bias below SHUT has no weight beside one with a bias above OPEN. The weakest mask in
 # use is -10000.

@@ -14,20 +14,21 @@ import onnx_ir as ir
 from onnx_ir.passes import common as passes
 from onnx_ir.traversal import RecursiveGraphIterator
 
-from onnxseq.ops.emit import tidy
+from onnxseq.analysis.facts import Facts
+from onnxseq.analysis.layout import BATCH, STEPS, Layout
+from onnxseq.graph.emit import tidy
+from onnxseq.model.editor import Left, editing
+from onnxseq.model.nodes import behind, describe, kind, operands
+from onnxseq.model.protos import walk
+from onnxseq.model.signature import FORMAT_VERSION, LENGTHS_SUFFIX, METADATA_KEY
 from onnxseq.ops.rnn.standard import CELLS
 from onnxseq.packing import attention, masks, recurrent
-from onnxseq.packing.editing import Left, behind, editing, kind, operands
-from onnxseq.packing.facts import Facts
-from onnxseq.packing.layout import BATCH, STEPS, Layout
 from onnxseq.packing.prepare import drop_unused, prepare
 from onnxseq.packing.region import Padding, Region
 from onnxseq.packing.rewrite import Rewriter
 from onnxseq.packing.rules import RESHAPES
 from onnxseq.packing.sorting import drop_sort
 from onnxseq.runtime.feeds import Feeds
-from onnxseq.runtime.files import walk
-from onnxseq.runtime.signature import FORMAT_VERSION, LENGTHS_SUFFIX, METADATA_KEY
 
 _SYMBOL = "packed_steps_"
 
@@ -71,10 +72,6 @@ def _outer(model: onnx.ModelProto) -> Iterator[onnx.NodeProto]:
 
 def _name_of(node: onnx.NodeProto) -> str:
     return f"{node.domain}::{node.op_type}" if node.domain not in ("", "ai.onnx") else node.op_type
-
-
-def describe(node: ir.Node) -> str:
-    return f"{node.op_type} {node.name or node.outputs[0].name!r}"
 
 
 class _Packer:

@@ -9,12 +9,13 @@ import onnx_ir as ir
 from onnx_ir.passes import common as passes
 
 from onnxseq.errors import Error
-from onnxseq.ops.graph import IR_VERSION, OPSET
-from onnxseq.ops.opset import at_our_opset
+from onnxseq.graph.building import IR_VERSION, OPSET
+from onnxseq.model.editor import editing
+from onnxseq.model.nodes import attribute, is_used, kind
+from onnxseq.model.opset import at_our_opset
+from onnxseq.model.protos import opsets_of
 from onnxseq.ops.rnn.standard import CELLS
 from onnxseq.packing import recurrent
-from onnxseq.packing.editing import attribute, editing, is_used, kind
-from onnxseq.runtime.files import opsets_of
 
 
 def prepare(source: onnx.ModelProto) -> ir.Model:

@@ -7,16 +7,16 @@ from collections.abc import Mapping, MutableSequence
 import onnx
 import onnx_ir as ir
 
+from onnxseq.analysis.layout import BATCH, STEPS
 from onnxseq.errors import Error
-from onnxseq.ops import checks
-from onnxseq.ops.emit import emit, tidy
-from onnxseq.ops.graph import FLOAT, INT64, constant, dims, dtype_of, rank, shaped, size
+from onnxseq.graph import checks
+from onnxseq.graph.building import FLOAT, INT64, constant, dims, dtype_of, rank, shaped, size
+from onnxseq.graph.emit import emit, tidy
+from onnxseq.model.editor import editing, hand_out
+from onnxseq.model.signature import LENGTHS_SUFFIX, METADATA_KEY
 from onnxseq.ops.variable_length import FromPadded, ToPadded
-from onnxseq.packing.editing import editing, hand_out
-from onnxseq.packing.layout import BATCH, STEPS
 from onnxseq.packing.masks import from_lengths
 from onnxseq.packing.packer import Packed
-from onnxseq.runtime.signature import LENGTHS_SUFFIX, METADATA_KEY
 
 
 def make_ragged(packed: Packed) -> onnx.ModelProto:

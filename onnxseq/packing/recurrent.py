@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import onnx_ir as ir
 
-from onnxseq.ops.graph import FLOAT, Op
+from onnxseq.analysis.facts import Facts, fixed
+from onnxseq.analysis.layout import BATCH, STEPS, Axis
+from onnxseq.graph.building import FLOAT, Op
+from onnxseq.model.editor import Left, copy_of, take_over
+from onnxseq.model.nodes import is_used, kind, operands
 from onnxseq.ops.rnn import standard
-from onnxseq.packing.editing import Left, copy_of, is_used, kind, operands, take_over
-from onnxseq.packing.facts import Facts, fixed
 from onnxseq.packing.frame import Frame
-from onnxseq.packing.layout import BATCH, STEPS, Axis
 from onnxseq.packing.step import Step
 
 KINDS = (*standard.CELLS, "com.microsoft::DynamicQuantizeLSTM")

@@ -12,10 +12,10 @@ from dataclasses import dataclass, field
 import numpy as np
 import onnx_ir as ir
 
-from onnxseq.packing import layout as layouts
-from onnxseq.packing.editing import ancestors, attribute, kind, needed, operands
-from onnxseq.packing.facts import Facts
-from onnxseq.packing.layout import BATCH, STEPS, Layout, Sizes, factors
+from onnxseq.analysis import layout as layouts
+from onnxseq.analysis.facts import Facts
+from onnxseq.analysis.layout import BATCH, STEPS, Layout, Sizes, factors
+from onnxseq.model.nodes import ancestors, attribute, kind, needed, operands
 from onnxseq.packing.masks import Marker
 from onnxseq.packing.rules import step_for
 from onnxseq.packing.step import Step

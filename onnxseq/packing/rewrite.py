@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import onnx_ir as ir
 
-from onnxseq.ops.graph import INT64, Op, size
+from onnxseq.analysis.facts import Size, fixed
+from onnxseq.analysis.layout import Layout, features
+from onnxseq.graph.building import INT64, Op, size
+from onnxseq.model.editor import hand_out, take_over
+from onnxseq.model.nodes import attribute, kind, needed, operands
 from onnxseq.ops.rnn.standard import CELLS
 from onnxseq.packing import masks
-from onnxseq.packing.editing import attribute, hand_out, kind, needed, operands, take_over
-from onnxseq.packing.facts import Size, fixed
 from onnxseq.packing.frame import Frame, shape_from
-from onnxseq.packing.layout import Layout, features
 from onnxseq.packing.region import Region
 
 

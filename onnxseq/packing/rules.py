@@ -7,11 +7,12 @@ from typing import Any
 
 import onnx_ir as ir
 
-from onnxseq.ops.graph import Op
-from onnxseq.packing import layout as layouts
-from onnxseq.packing.editing import attribute, copy_of, kind, operands
-from onnxseq.packing.facts import Facts, fixed
-from onnxseq.packing.layout import Axis, Layout, Sizes, features, is_kept, packed_axis
+from onnxseq.analysis import layout as layouts
+from onnxseq.analysis.facts import Facts, fixed
+from onnxseq.analysis.layout import Axis, Layout, Sizes, features, is_kept, packed_axis
+from onnxseq.graph.building import Op
+from onnxseq.model.editor import copy_of
+from onnxseq.model.nodes import attribute, kind, operands
 from onnxseq.packing.step import Step
 
 

@@ -5,10 +5,11 @@ from __future__ import annotations
 import numpy as np
 import onnx_ir as ir
 
-from onnxseq.ops.graph import Op
+from onnxseq.analysis.facts import Facts, Size, fixed
+from onnxseq.graph.building import Op
+from onnxseq.model.editor import take_over
+from onnxseq.model.nodes import attribute, behind, kind, needed, operands
 from onnxseq.ops.rnn.standard import CELLS
-from onnxseq.packing.editing import attribute, behind, kind, needed, operands, take_over
-from onnxseq.packing.facts import Facts, Size, fixed
 from onnxseq.packing.rules import ELEMENTWISE, RESHAPES
 
 

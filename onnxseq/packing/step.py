@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import onnx_ir as ir
 
-from onnxseq.packing.layout import Layout
+from onnxseq.analysis.layout import Layout
 
 
 @dataclass

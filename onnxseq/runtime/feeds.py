@@ -11,8 +11,8 @@ import numpy as np
 
 from onnxseq import arrow_lists
 from onnxseq.errors import Error, InputError
+from onnxseq.model.signature import Fixed, Named, Port, Signature, Tree, leaves
 from onnxseq.ragged import Ragged, as_array, describe, unchecked
-from onnxseq.runtime.signature import Fixed, Named, Port, Signature, Tree, leaves
 
 Feeds = dict[str, Any]
 

@@ -11,9 +11,9 @@ import numpy as np
 import onnx
 
 from onnxseq.errors import Error, InputError
+from onnxseq.model.signature import Port, Signature, leaves
 from onnxseq.ragged import unchecked
 from onnxseq.runtime.feeds import Feeds, flatten, unflatten
-from onnxseq.runtime.signature import Port, Signature, leaves
 
 METADATA_KEY = "onnxseq.gradient"
 FORMAT_VERSION = 1

@@ -10,19 +10,21 @@ import numpy as np
 import onnx
 
 from onnxseq.errors import Error, InputError
-from onnxseq.runtime import native
-from onnxseq.runtime.feeds import check_feeds, summarise
-from onnxseq.runtime.files import ModelSource, model_files, read_model, serialize, stamp, walk
-from onnxseq.runtime.gradient_io import GradientCalls, GradientPorts
-from onnxseq.runtime.nodes import check_nodes
-from onnxseq.runtime.onnxruntime_backend import (
+from onnxseq.files import stamp
+from onnxseq.model.operators import check_nodes
+from onnxseq.model.protos import walk
+from onnxseq.model.reading import ModelSource, model_files, read_model, serialize
+from onnxseq.model.signature import Signature
+from onnxseq.runtime.backends import native
+from onnxseq.runtime.backends.onnxruntime import (
     new_options,
     open_session,
     run_into,
     translate,
     uses_extensions,
 )
-from onnxseq.runtime.signature import Signature
+from onnxseq.runtime.feeds import check_feeds, summarise
+from onnxseq.runtime.gradient_io import GradientCalls, GradientPorts
 
 BACKENDS = ("reference", "extensions", "portable", "native")
 MAX_THREADS = 4096
@@ -153,11 +155,11 @@ def _open(
     threads = threads and int(threads)
     # These two are slow to import, and serving needs neither.
     if backend == "reference":
-        from onnxseq.runtime.reference import ReferenceBackend
+        from onnxseq.runtime.backends.reference import ReferenceBackend
 
         return ReferenceBackend(model)
     if backend == "extensions":
-        from onnxseq.runtime.extensions import ExtensionsBackend
+        from onnxseq.runtime.backends.extensions import ExtensionsBackend
 
         return ExtensionsBackend(model, threads, providers)
     options = new_options(threads)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from onnxseq.runtime.files import ModelSource
+from onnxseq.model.reading import ModelSource
 from onnxseq.runtime.runner import Runner
 from onnxseq.runtime.shortcuts import flattener, unflattener
 

@@ -8,9 +8,9 @@ from typing import Any
 
 import numpy as np
 
+from onnxseq.model.signature import Fixed, Named, Port, Signature, Tree
 from onnxseq.ragged import Ragged, unchecked
 from onnxseq.runtime.feeds import Feeds, flatten, unflatten
-from onnxseq.runtime.signature import Fixed, Named, Port, Signature, Tree
 
 # Adds a value to the feeds and says so, if it needs neither a conversion nor an error.
 Taker = Callable[[Any, Feeds], bool]

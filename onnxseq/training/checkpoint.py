@@ -9,9 +9,9 @@ from dataclasses import asdict, dataclass, field
 import numpy as np
 
 from onnxseq.errors import Error
+from onnxseq.files import PathLike, atomic_write
+from onnxseq.npz import read_arrays, write_arrays
 from onnxseq.ragged import describe
-from onnxseq.runtime.files import PathLike, atomic_write
-from onnxseq.runtime.npz import read_arrays, write_arrays
 
 FORMAT, VERSION = "onnxseq checkpoint", 1
 _HEADER = "header"

@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 
 from onnxseq.errors import InputError
+from onnxseq.model.signature import Signature, leaves
 from onnxseq.ragged import unchecked
 from onnxseq.runtime.feeds import Feeds, flatten
-from onnxseq.runtime.signature import Signature, leaves
 
 
 class DataSet:

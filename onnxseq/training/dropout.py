@@ -9,7 +9,7 @@ import numpy as np
 import onnx_ir as ir
 
 from onnxseq.autodiff.extension import extending, replace
-from onnxseq.ops.graph import FLOAT, Op, cast, constant, count_to, dtype_of, reshape_like
+from onnxseq.graph.building import FLOAT, Op, cast, constant, count_to, dtype_of, reshape_like
 
 _UINT64 = ir.DataType.UINT64
 _BITS = 24  # of a uniform draw, which is what float32 holds

@@ -6,7 +6,7 @@ from typing import Any
 
 import onnx_ir as ir
 
-from onnxseq.ops.graph import Op, rank
+from onnxseq.graph.building import Op, rank
 
 # They only move or pick the elements of their first input.
 _MOVES = {

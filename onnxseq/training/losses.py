@@ -12,8 +12,8 @@ from onnx_ir import Value
 from onnxseq.autodiff.extension import claim
 from onnxseq.autodiff.prepare import prepare
 from onnxseq.errors import Error
-from onnxseq.ops import checks
-from onnxseq.ops.graph import (
+from onnxseq.graph import checks
+from onnxseq.graph.building import (
     FLOAT,
     INT64,
     Op,
@@ -26,8 +26,8 @@ from onnxseq.ops.graph import (
     size,
     vector,
 )
-from onnxseq.runtime.files import ModelSource, read_model
-from onnxseq.runtime.signature import Port
+from onnxseq.model.reading import ModelSource, read_model
+from onnxseq.model.signature import Port
 from onnxseq.training.logits import logits_of
 
 TARGET = "target"

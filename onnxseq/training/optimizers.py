@@ -9,9 +9,9 @@ from typing import ClassVar
 import onnx_ir as ir
 from onnx_ir import Value
 
+from onnxseq.graph.building import FLOAT, Op, constant, shaped
+from onnxseq.graph.emit import emit
 from onnxseq.ops import optimizer
-from onnxseq.ops.emit import emit
-from onnxseq.ops.graph import FLOAT, Op, constant, shaped
 
 # From a weight, its gradient and its state, to the new weight and the new state.
 Update = Callable[[Value, Value, Sequence[Value]], Sequence[Value]]

@@ -18,12 +18,12 @@ from onnxseq.autodiff.prepare import for_backward, prepare
 from onnxseq.autodiff.sweep import backward
 from onnxseq.autodiff.weights import weights_of
 from onnxseq.errors import Error
-from onnxseq.ops import checks
-from onnxseq.ops.emit import tidy
-from onnxseq.ops.graph import FLOAT, INT64, Op, constant, shaped, zeros_like
-from onnxseq.runtime import signature
-from onnxseq.runtime.files import ModelSource
-from onnxseq.runtime.signature import Port, Signature, leaves
+from onnxseq.graph import checks
+from onnxseq.graph.building import FLOAT, INT64, Op, constant, shaped, zeros_like
+from onnxseq.graph.emit import tidy
+from onnxseq.model import signature
+from onnxseq.model.reading import ModelSource
+from onnxseq.model.signature import Port, Signature, leaves
 from onnxseq.training import dropout, losses
 from onnxseq.training.optimizers import SGD, AdamW
 

@@ -12,12 +12,13 @@ import numpy as np
 import onnx
 from tqdm import tqdm
 
-from onnxseq.checking.roles import roles_of
+from onnxseq.analysis.roles import roles_of
 from onnxseq.errors import Error
+from onnxseq.files import PathLike, atomic_write
+from onnxseq.model.reading import ModelSource, read_model, serialize
+from onnxseq.model.signature import Signature
 from onnxseq.runtime.feeds import Feeds, flatten
-from onnxseq.runtime.files import ModelSource, PathLike, atomic_write, read_model, serialize
 from onnxseq.runtime.runner import Runner
-from onnxseq.runtime.signature import Signature
 from onnxseq.training import checkpoint as checkpoints
 from onnxseq.training.checkpoint import Progress
 from onnxseq.training.data import DataSet

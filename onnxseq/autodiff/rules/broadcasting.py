@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 import onnx_ir as ir
 
-from onnxseq.ops.graph import INT64, Dim, Op, constant, dims, reshape_like
+from onnxseq.graph.building import INT64, Dim, Op, constant, dims, reshape_like
 
 
 def unbroadcast(op: Op, dy: ir.Value, like: ir.Value, *others: ir.Value | None) -> ir.Value:

@@ -10,7 +10,7 @@ from onnx_ir import Value
 
 from onnxseq.autodiff.registry import Gradients, NoGradient, vjp
 from onnxseq.autodiff.rules.indexing import scatter_flat
-from onnxseq.ops.graph import (
+from onnxseq.graph.building import (
     INT64,
     Op,
     constant,

@@ -11,7 +11,7 @@ from onnx_ir import Value
 
 from onnxseq.autodiff.registry import Gradients, vjp
 from onnxseq.autodiff.rules.broadcasting import unbroadcast
-from onnxseq.ops.graph import Op, cast, constant, dtype_of
+from onnxseq.graph.building import Op, cast, constant, dtype_of
 
 
 def _square(op: Op, x: Value) -> Value:

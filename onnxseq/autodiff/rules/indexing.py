@@ -7,7 +7,7 @@ from typing import Any
 from onnx_ir import DataType, Value
 
 from onnxseq.autodiff.registry import Gradients, NoGradient, vjp
-from onnxseq.ops.graph import (
+from onnxseq.graph.building import (
     INT64,
     Op,
     cast,

@@ -6,7 +6,7 @@ from onnx_ir import Value
 
 from onnxseq.autodiff.registry import Gradients, vjp
 from onnxseq.autodiff.rules.broadcasting import unbroadcast
-from onnxseq.ops.graph import Op, rank
+from onnxseq.graph.building import Op, rank
 
 
 def _standardise(

@@ -8,7 +8,7 @@ from onnx_ir import Value
 
 from onnxseq.autodiff.registry import Gradients, NoGradient, vjp
 from onnxseq.autodiff.rules.broadcasting import sum_to, unbroadcast
-from onnxseq.ops.graph import Op, dims, rank, reshape_like, shaped, size, transposed, vector
+from onnxseq.graph.building import Op, dims, rank, reshape_like, shaped, size, transposed, vector
 
 
 @vjp("MatMul")

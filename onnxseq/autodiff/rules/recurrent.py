@@ -6,7 +6,7 @@ from typing import Any
 
 from onnxseq.autodiff.registry import Gradients, NoGradient, vjp
 from onnxseq.autodiff.standard_rnn import obstacle
-from onnxseq.ops.graph import Op
+from onnxseq.graph.building import Op
 
 
 @vjp("LSTM", "GRU", "RNN", several_outputs=True)

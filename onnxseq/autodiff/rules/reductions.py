@@ -8,7 +8,7 @@ import onnx_ir as ir
 from onnx_ir import Value
 
 from onnxseq.autodiff.registry import Gradients, vjp
-from onnxseq.ops.graph import INT64, Op, constant, dims, rank
+from onnxseq.graph.building import INT64, Op, constant, dims, rank
 
 
 class _Reduced:

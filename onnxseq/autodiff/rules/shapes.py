@@ -11,7 +11,7 @@ from onnx_ir import Value
 from onnxseq.autodiff.registry import Gradients, vjp
 from onnxseq.autodiff.rules.broadcasting import sum_to
 from onnxseq.autodiff.rules.indexing import by_positions
-from onnxseq.ops.graph import Op, dims, rank, reshape_like, size, vector, zeros_like
+from onnxseq.graph.building import Op, dims, rank, reshape_like, size, vector, zeros_like
 
 
 @vjp("Reshape", "Flatten", "Squeeze", "Unsqueeze", inputs=(0,))

@@ -6,9 +6,9 @@ from onnxseq.convert.saved import arithmetic, containers, dense, shapes, sizes, 
 from onnxseq.convert.saved.arithmetic import masked, zero_rows
 from onnxseq.convert.saved.recurrent import cell
 from onnxseq.convert.saved.site import Rules, Site
+from onnxseq.graph.building import FLOAT, dims, shaped
 from onnxseq.nn.flow import Flow, Refusal, Tree
 from onnxseq.nn.sequences import Sequences
-from onnxseq.ops.graph import FLOAT, dims, shaped
 
 rules = Rules(BiRecurrent=containers.decorator)
 

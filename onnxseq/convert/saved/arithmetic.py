@@ -12,8 +12,8 @@ from onnxseq import nn
 from onnxseq.convert.saved import sizes
 from onnxseq.convert.saved.site import Site, Slices, shared
 from onnxseq.convert.saved.tables import tensors, whole
+from onnxseq.graph.building import BOOL, FLOAT, cast, constant, dims, shaped
 from onnxseq.nn.flow import Flow, Refusal, Tree
-from onnxseq.ops.graph import BOOL, FLOAT, cast, constant, dims, shaped
 
 
 def pointwise(site: Site, x: Flow, op_type: str, *numbers: float | np.ndarray) -> Flow:

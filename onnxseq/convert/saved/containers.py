@@ -6,8 +6,8 @@ from onnxseq.convert.saved import sizes
 from onnxseq.convert.saved.module import GRAPH_INPUT, Wire
 from onnxseq.convert.saved.site import Site, shared
 from onnxseq.convert.saved.tables import entries, entry, join
+from onnxseq.graph.building import dims, reshape, vector
 from onnxseq.nn.flow import Flow, Refusal, Tree
-from onnxseq.ops.graph import dims, reshape, vector
 
 
 @shared("Identity", "Input", "Contiguous")

@@ -7,11 +7,11 @@ import onnx_ir as ir
 from onnxseq.convert.saved import sizes
 from onnxseq.convert.saved.arithmetic import masked
 from onnxseq.convert.saved.site import Site, shared
+from onnxseq.graph.building import BOOL, FLOAT, INT64, cast, constant, dims, shaped
+from onnxseq.graph.checks import check_name
 from onnxseq.nn.convolution import convolve
 from onnxseq.nn.dense import affine
 from onnxseq.nn.flow import Flow, Refusal, Tree
-from onnxseq.ops.checks import check_name
-from onnxseq.ops.graph import BOOL, FLOAT, INT64, cast, constant, dims, shaped
 from onnxseq.ops.variable_length import Unfold
 
 MAX_REACH = 2**12  # of a stride, a pooling window or padding

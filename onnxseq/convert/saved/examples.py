@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 
 from onnxseq.errors import Error
+from onnxseq.model.signature import MAX_TABLE_DEPTH
 from onnxseq.nn.flow import Flow, Tree
 from onnxseq.ragged import Ragged, as_array
-from onnxseq.runtime.signature import MAX_TABLE_DEPTH
 
 Place = tuple[int, ...]
 

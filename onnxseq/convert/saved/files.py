@@ -12,7 +12,7 @@ from onnxseq.convert.saved.module import Damaged, Saved
 from onnxseq.convert.torch7 import modules as torch7
 from onnxseq.convert.torch7 import reader
 from onnxseq.errors import Error, printable
-from onnxseq.runtime.files import PathLike
+from onnxseq.files import PathLike
 
 _HEAD = 2**16
 _JAVA = b"\xac\xed\x00\x05"

@@ -9,8 +9,8 @@ import numpy as np
 import onnx_ir as ir
 
 from onnxseq.convert.saved.site import Site
+from onnxseq.graph.building import FLOAT, constant, dims, shaped
 from onnxseq.ops import rnn
-from onnxseq.ops.graph import FLOAT, constant, dims, shaped
 
 _OUR_GATES = {"LSTM": "iofc", "GRU": "zrc", "RNN": "c"}
 

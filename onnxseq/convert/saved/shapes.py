@@ -8,9 +8,9 @@ from onnxseq import nn
 from onnxseq.convert.saved import sizes
 from onnxseq.convert.saved.site import Site, Slices, shared
 from onnxseq.convert.saved.tables import entries, index_of, select, sliced, whole
+from onnxseq.graph import segments
+from onnxseq.graph.building import TO_THE_END, dims, shaped
 from onnxseq.nn.flow import Flow, Refusal, Tree
-from onnxseq.ops import segments
-from onnxseq.ops.graph import TO_THE_END, dims, shaped
 
 MAX_COPIES = 2**20
 

@@ -13,10 +13,10 @@ import onnx_ir as ir
 from onnxseq.convert.saved.module import MAX_RANK, Module
 from onnxseq.convert.saved.weights import Weights
 from onnxseq.errors import Error, InputError
+from onnxseq.graph.building import Op, reshape, vector
 from onnxseq.nn.flow import Flow, Refusal, Tree, one_tensor
 from onnxseq.nn.layer import Layer
 from onnxseq.nn.scope import Scope
-from onnxseq.ops.graph import Op, reshape, vector
 
 MAX_ENTRIES = 10_000  # in a table, with those of the tables in it
 MAX_APPLICATIONS = 100_000

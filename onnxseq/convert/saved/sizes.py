@@ -8,10 +8,10 @@ from typing import Any
 
 import onnx_ir as ir
 
+from onnxseq.graph import checks
+from onnxseq.graph.building import Dim, Op, dims, reshape, shaped, vector
 from onnxseq.nn.flow import Flow, Refusal
 from onnxseq.nn.scope import FixSizes, Scope
-from onnxseq.ops import checks
-from onnxseq.ops.graph import Dim, Op, dims, reshape, shaped, vector
 
 
 def product(sizes: Iterable[Any]) -> Dim:

@@ -11,9 +11,9 @@ import onnx_ir as ir
 from onnxseq.convert.saved import sizes
 from onnxseq.convert.saved.dense import MAX_REACH
 from onnxseq.convert.saved.site import Site, shared
+from onnxseq.graph import checks
+from onnxseq.graph.building import FLOAT, constant, dims, shaped, vector
 from onnxseq.nn.flow import Refusal, Tree
-from onnxseq.ops import checks
-from onnxseq.ops.graph import FLOAT, constant, dims, shaped, vector
 
 _SAME = [-1, -1]  # BigDL's padding that keeps the size
 _PLANES_LAST = 1  # BigDL's NHWC

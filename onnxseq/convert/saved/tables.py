@@ -7,10 +7,11 @@ import onnx_ir as ir
 from onnxseq import nn
 from onnxseq.convert.saved import sizes
 from onnxseq.convert.saved.site import MAX_ENTRIES, Site, Slices, shared
+from onnxseq.graph import checks
+from onnxseq.graph.building import dims, shaped, size
 from onnxseq.nn.flow import Flow, Refusal, Table, Tree, table
 from onnxseq.nn.scope import Scope
-from onnxseq.ops import checks, narrow_table
-from onnxseq.ops.graph import dims, shaped, size
+from onnxseq.ops import narrow_table
 
 
 def entries(site: Site, x: Tree, expected: int | None = None) -> Table:

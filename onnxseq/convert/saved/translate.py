@@ -12,11 +12,11 @@ from onnxseq.convert.saved.site import Build, Rule, Site, Slices, shared
 from onnxseq.convert.saved.weights import Weights
 from onnxseq.convert.torch7 import layers, recurrent, sequences
 from onnxseq.errors import Error, InputError, printable
+from onnxseq.graph.building import dims
 from onnxseq.nn.build import Built, build
 from onnxseq.nn.flow import Flow, Tree, flows
 from onnxseq.nn.layer import Layer
 from onnxseq.nn.scope import Scope
-from onnxseq.ops.graph import dims
 
 RULES: dict[str, dict[str, Rule]] = {
     "Torch7": {**shared, **layers.rules, **sequences.rules, **recurrent.rules},

@@ -12,8 +12,8 @@ import torch
 from torch.nn.utils.rnn import PackedSequence, pack_sequence, unpack_sequence
 
 from onnxseq.errors import Error
+from onnxseq.model.signature import LENGTHS_SUFFIX, MAX_TABLE_DEPTH, Fixed, Named, Port, Tree
 from onnxseq.ragged import Ragged
-from onnxseq.runtime.signature import LENGTHS_SUFFIX, MAX_TABLE_DEPTH, Fixed, Named, Port, Tree
 
 Value = torch.Tensor | list[torch.Tensor]  # A list is a ragged batch.
 Form = Literal["tensor", "array", "numbers", "list", "lists", "packed", "packed sorted"]

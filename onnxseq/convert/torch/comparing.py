@@ -17,10 +17,10 @@ from onnxseq.convert.torch.axes import Axes, Run, only_lengths, resized
 from onnxseq.convert.torch.internals import Assumption
 from onnxseq.convert.torch.samples import Sizes, Style
 from onnxseq.errors import Error
-from onnxseq.runtime import native
+from onnxseq.model.signature import LENGTHS_SUFFIX, Signature
+from onnxseq.runtime.backends import native
 from onnxseq.runtime.feeds import Feeds, unflatten
 from onnxseq.runtime.session import Session
-from onnxseq.runtime.signature import LENGTHS_SUFFIX, Signature
 
 _LARGEST_SIZE = 4200  # A branch on a size beyond this is not tried.
 _MOST_BRANCHES = 24

@@ -11,7 +11,6 @@ from typing import Any
 import onnx
 import torch
 
-from onnxseq.checking.validate import CheckFailed
 from onnxseq.convert.torch import internals, user_code
 from onnxseq.convert.torch.arguments import Call, Value, as_numpy
 from onnxseq.convert.torch.axes import Run, find_axes, lists_of_fixed_size
@@ -24,7 +23,7 @@ from onnxseq.convert.torch.evaluating import (
 )
 from onnxseq.convert.torch.finishing import finish
 from onnxseq.convert.torch.trace import Trace, trace
-from onnxseq.errors import Error
+from onnxseq.errors import CheckFailed, Error
 
 _ONE_AT_A_TIME = threading.RLock()  # The stand-ins are process-wide.
 

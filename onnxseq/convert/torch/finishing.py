@@ -17,10 +17,10 @@ from onnxseq.convert.torch.axes import Axes
 from onnxseq.convert.torch.lowering import lower_placeholders
 from onnxseq.convert.torch.trace import WEIGHT_PREFIX, Trace
 from onnxseq.convert.torch.unpadding import widen_packed_stretches
-from onnxseq.ops.checks import checked_lengths, failed_check
-from onnxseq.ops.emit import new_builder, tidy
-from onnxseq.ops.graph import IR_VERSION, TO_THE_END, Op, dims
-from onnxseq.runtime.signature import leaves, to_metadata
+from onnxseq.graph.building import IR_VERSION, TO_THE_END, Op, dims
+from onnxseq.graph.checks import checked_lengths, failed_check
+from onnxseq.graph.emit import new_builder, tidy
+from onnxseq.model.signature import leaves, to_metadata
 
 
 def finish(traced: Trace, call: Call, axes: Axes, state: Collection[str]) -> onnx.ModelProto:

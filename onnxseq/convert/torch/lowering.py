@@ -8,18 +8,10 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from onnxseq.ops import checks, rnn, segments
-from onnxseq.ops.emit import attach_bodies, emit
-from onnxseq.ops.graph import (
-    INT64,
-    Op,
-    constant,
-    count_to,
-    dims,
-    shaped,
-    size,
-    vector,
-)
+from onnxseq.graph import checks, segments
+from onnxseq.graph.building import INT64, Op, constant, count_to, dims, shaped, size, vector
+from onnxseq.graph.emit import attach_bodies, emit
+from onnxseq.ops import rnn
 from onnxseq.ops.rnn.standard import last_outputs
 from onnxseq.ops.variable_length import FromPadded, ToPadded
 

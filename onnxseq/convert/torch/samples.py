@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch.nn.utils.rnn import pad_sequence
 
-from onnxseq.checking.roles import LENGTHS_NAME
+from onnxseq.analysis.roles import LENGTHS_NAME
 from onnxseq.convert.torch.arguments import Input, Value
 
 # An input's index and one of its axes. A ragged input has the axes of its padded form.

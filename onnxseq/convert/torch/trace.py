@@ -22,8 +22,8 @@ from onnxseq.convert.torch.internals import Assumption
 from onnxseq.convert.torch.packed import Sequences
 from onnxseq.convert.torch.python_values import symbolic_values
 from onnxseq.errors import Error
-from onnxseq.ops.graph import OPSET
-from onnxseq.runtime.signature import Tree
+from onnxseq.graph.building import OPSET
+from onnxseq.model.signature import Tree
 
 WEIGHT_PREFIX = "module."
 _INSTEAD_OF_LOOPS = (

@@ -5,7 +5,7 @@ from __future__ import annotations
 import onnx_ir as ir
 
 from onnxseq.convert.torch.lowering import PLACEHOLDERS
-from onnxseq.ops.graph import Op, dims, rank, shaped
+from onnxseq.graph.building import Op, dims, rank, shaped
 
 
 def widen_packed_stretches(op: Op, graph: ir.Graph) -> None:

@@ -11,9 +11,9 @@ from onnxseq.convert.saved import arithmetic, containers, dense, shapes, sizes, 
 from onnxseq.convert.saved.arithmetic import pointwise
 from onnxseq.convert.saved.site import Rules, Site
 from onnxseq.convert.torch7.reader import Table
+from onnxseq.graph import checks
+from onnxseq.graph.building import FLOAT, constant, dims, reshape, shaped, size
 from onnxseq.nn.flow import Flow, Refusal, Tree
-from onnxseq.ops import checks
-from onnxseq.ops.graph import FLOAT, constant, dims, reshape, shaped, size
 
 rules = Rules(SpatialAveragePooling=spatial.average_pooling, DataParallelTable=containers.decorator)
 

@@ -8,10 +8,10 @@ from onnxseq.convert.saved import containers, sizes, tables
 from onnxseq.convert.saved.arithmetic import masked, zero_rows
 from onnxseq.convert.saved.recurrent import Cell, cell
 from onnxseq.convert.saved.site import Rules, Site
+from onnxseq.graph import checks
+from onnxseq.graph.building import INT64, dims, full, shaped, size, vector
 from onnxseq.nn.flow import Flow, Refusal, Tree
 from onnxseq.nn.sequences import Sequences
-from onnxseq.ops import checks
-from onnxseq.ops.graph import INT64, dims, full, shaped, size, vector
 
 rules = Rules()
 

@@ -10,9 +10,9 @@ from onnxseq.convert.saved.arithmetic import masked, zero_rows
 from onnxseq.convert.saved.examples import WantsBatch
 from onnxseq.convert.saved.site import Rules, Site, Slices
 from onnxseq.errors import InputError
+from onnxseq.graph.building import dims, shaped, size, vector
 from onnxseq.nn.flow import Flow, Refusal, Table, Tree, flows, map_flows
 from onnxseq.ops import narrow_table
-from onnxseq.ops.graph import dims, shaped, size, vector
 from onnxseq.ops.variable_length import Pool
 
 _DECORATORS = ("Recursor", "BiSequencer", "SeqBLSTM", "SeqBGRU", "SeqBRNN")

@@ -13,8 +13,8 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from onnxseq.ops import checks, segments
-from onnxseq.ops.graph import (
+from onnxseq.graph import checks, segments
+from onnxseq.graph.building import (
     FLOAT,
     TO_THE_END,
     Op,
@@ -30,7 +30,7 @@ from onnxseq.ops.graph import (
     take_or_zero,
     vector,
 )
-from onnxseq.ops.quarantine import finite_steps, poison
+from onnxseq.graph.quarantine import finite_steps, poison
 from onnxseq.ops.rnn.common import C_SHAPE, H_SHAPE, Inputs, Recurrent
 from onnxseq.ops.rnn.layout import Layout, one_row_each, shared_rows
 

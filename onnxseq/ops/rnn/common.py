@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any, ClassVar, Generic, NamedTuple, TypeVar
 
-from onnxseq.ops.definition import Operator
+from onnxseq.graph.definition import Operator
 
 _T = TypeVar("_T")
 H_SHAPE = "initial_h of shape [directions, batch, output]"

@@ -11,9 +11,9 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from onnxseq.ops.definition import operator
-from onnxseq.ops.emit import emit
-from onnxseq.ops.graph import Op, transposed, zeros_like
+from onnxseq.graph.building import Op, transposed, zeros_like
+from onnxseq.graph.definition import operator
+from onnxseq.graph.emit import emit
 from onnxseq.ops.rnn import reference, scan
 from onnxseq.ops.rnn.common import Directed, GradientInputs, Inputs, Recurrent, may_match
 

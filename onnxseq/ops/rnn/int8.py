@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from onnxseq.ops.definition import operator
-from onnxseq.ops.graph import FLOAT, Op, constant, rank, transposed
+from onnxseq.graph.building import FLOAT, Op, constant, rank, transposed
+from onnxseq.graph.definition import operator
 from onnxseq.ops.rnn import reference, scan
 from onnxseq.ops.rnn.common import Inputs, Recurrent, may_match
 

@@ -7,8 +7,8 @@ from collections.abc import Callable, Sequence
 import onnx_ir as ir
 from onnx_ir import Value
 
-from onnxseq.ops import segments
-from onnxseq.ops.graph import (
+from onnxseq.graph import segments
+from onnxseq.graph.building import (
     FLOAT,
     Op,
     dims,

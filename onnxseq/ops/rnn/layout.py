@@ -6,8 +6,8 @@ from dataclasses import dataclass
 
 import onnx_ir as ir
 
-from onnxseq.ops import segments
-from onnxseq.ops.graph import (
+from onnxseq.graph import segments
+from onnxseq.graph.building import (
     INT64,
     TO_THE_END,
     Op,

@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from onnxseq.ops.definition import operator
-from onnxseq.ops.graph import Op, transposed
+from onnxseq.graph.building import Op, transposed
+from onnxseq.graph.definition import operator
 from onnxseq.ops.rnn import gradient, reference, scan
 from onnxseq.ops.rnn.body import Body
 from onnxseq.ops.rnn.common import Inputs, Recurrent

@@ -7,8 +7,8 @@ from typing import Any, NamedTuple, Protocol
 
 from onnx_ir import Value
 
-from onnxseq.ops import checks
-from onnxseq.ops.graph import FLOAT, Op, dims, full, reshape, shaped, size, transposed, vector
+from onnxseq.graph import checks
+from onnxseq.graph.building import FLOAT, Op, dims, full, reshape, shaped, size, transposed, vector
 from onnxseq.ops.rnn.body import checked_batch
 from onnxseq.ops.rnn.common import Directed, GradientInputs, Inputs, Recurrent
 from onnxseq.ops.rnn.lanes import Lanes

@@ -6,8 +6,7 @@ from typing import Any
 
 import onnx_ir as ir
 
-from onnxseq.ops.emit import emit
-from onnxseq.ops.graph import (
+from onnxseq.graph.building import (
     FLOAT,
     INT64,
     Op,
@@ -20,9 +19,10 @@ from onnxseq.ops.graph import (
     take_or_zero,
     vector,
 )
+from onnxseq.graph.emit import emit
+from onnxseq.graph.segments import edge_steps
 from onnxseq.ops.rnn.common import Recurrent
 from onnxseq.ops.rnn.operators import GRU, LSTM, RNN
-from onnxseq.ops.segments import edge_steps
 from onnxseq.ops.variable_length import FromPadded, ToPadded
 
 CELLS = ("LSTM", "GRU", "RNN")

@@ -5,10 +5,8 @@ from __future__ import annotations
 import numpy as np
 import onnx_ir as ir
 
-from onnxseq.ops import segments
-from onnxseq.ops.checks import NOT_NEGATIVE, guard
-from onnxseq.ops.definition import LARGEST, Operator, operator
-from onnxseq.ops.graph import (
+from onnxseq.graph import segments
+from onnxseq.graph.building import (
     BOOL,
     INT64,
     TO_THE_END,
@@ -21,6 +19,8 @@ from onnxseq.ops.graph import (
     size,
     vector,
 )
+from onnxseq.graph.checks import NOT_NEGATIVE, guard
+from onnxseq.graph.definition import LARGEST, Operator, operator
 
 _IN_RANGE = f"{NOT_NEGATIVE}, and at most {LARGEST}"
 

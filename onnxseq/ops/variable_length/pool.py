@@ -5,11 +5,8 @@ from __future__ import annotations
 import numpy as np
 import onnx_ir as ir
 
-from onnxseq.ops import segments
-from onnxseq.ops.checks import checked_lengths
-from onnxseq.ops.definition import Operator, operator
-from onnxseq.ops.emit import emit
-from onnxseq.ops.graph import (
+from onnxseq.graph import segments
+from onnxseq.graph.building import (
     Op,
     along_rows,
     constant,
@@ -22,6 +19,9 @@ from onnxseq.ops.graph import (
     take_or_zero,
     vector,
 )
+from onnxseq.graph.checks import checked_lengths
+from onnxseq.graph.definition import Operator, operator
+from onnxseq.graph.emit import emit
 from onnxseq.ops.sequences import split
 
 _CHUNK = 8

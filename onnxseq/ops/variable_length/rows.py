@@ -5,10 +5,8 @@ from __future__ import annotations
 import numpy as np
 import onnx_ir as ir
 
-from onnxseq.ops import checks, segments
-from onnxseq.ops.definition import Operator, operator
-from onnxseq.ops.emit import emit
-from onnxseq.ops.graph import (
+from onnxseq.graph import checks, segments
+from onnxseq.graph.building import (
     BOOL,
     Op,
     along_rows,
@@ -24,6 +22,8 @@ from onnxseq.ops.graph import (
     take_or_zero,
     vector,
 )
+from onnxseq.graph.definition import Operator, operator
+from onnxseq.graph.emit import emit
 from onnxseq.ops.sequences import counts, join, split
 
 DOMAIN = "onnxseq.variable_length"

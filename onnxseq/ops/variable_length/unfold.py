@@ -5,10 +5,19 @@ from __future__ import annotations
 import numpy as np
 import onnx_ir as ir
 
-from onnxseq.ops import segments
-from onnxseq.ops.checks import checked_lengths, guard
-from onnxseq.ops.definition import Operator, operator
-from onnxseq.ops.graph import Op, count_to, dims, merge_leading, shaped, size, take_or_zero, vector
+from onnxseq.graph import segments
+from onnxseq.graph.building import (
+    Op,
+    count_to,
+    dims,
+    merge_leading,
+    shaped,
+    size,
+    take_or_zero,
+    vector,
+)
+from onnxseq.graph.checks import checked_lengths, guard
+from onnxseq.graph.definition import Operator, operator
 from onnxseq.ops.sequences import join, split
 
 

@@ -1,0 +1,210 @@
+"""Follows an input through a graph, to see what is done with it."""
+
+from __future__ import annotations
+
+import math
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterator
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import onnx
+
+from onnxseq.graph.definition import find
+from onnxseq.model.protos import opsets_of, walk
+from onnxseq.ops.rnn.standard import CELLS
+
+SHUT = -1e4  # The weakest additive mask in use.
+
+_AXES = {"Transpose", "Reshape", "Squeeze", "Unsqueeze", "Flatten"}
+# Operators whose first output holds values of their first input.
+_MOVES = {
+    *_AXES,
+    *("Cast", "CastLike", "Identity", "Expand", "Tile", "Slice", "Gather", "GatherND", "TopK"),
+    *("Concat", "Pad", "Narrow", "NarrowTable", "Replicate", "PaddingReshape", "Pool"),
+    *("FromSamples", "FromPadded", "ToPadded"),
+}
+_KEEP_IDS = {*_MOVES, "Where", "Add", "Sub"}
+_KEEP_LENGTHS = {*_KEEP_IDS, "Div", "Floor", "Ceil", "Max", "Min", "Clip"}
+_ORDERS: dict[str, Callable[..., Any]] = {
+    "Less": np.less,
+    "LessOrEqual": np.less_equal,
+    "Greater": np.greater,
+    "GreaterOrEqual": np.greater_equal,
+}
+_ARITHMETIC: dict[str, Callable[..., Any]] = {
+    **_ORDERS,
+    "Equal": np.equal,
+    "Not": np.logical_not,
+    "And": np.logical_and,
+    "Or": np.logical_or,
+    "Neg": np.negative,
+    "Add": np.add,
+    "Sub": np.subtract,
+    "Mul": np.multiply,
+    "Where": np.where,
+}
+# Which input of an operator is its lengths, and which its mask of keys.
+_LENGTHS = {**dict.fromkeys(CELLS, 4), "ReverseSequence": 1}
+_KEY_MASKS = {
+    "Attention": 3,
+    "MultiHeadAttention": 4,
+    "QAttention": 5,
+    "EmbedLayerNormalization": 7,
+}
+
+Use = tuple[onnx.NodeProto, int]
+Values = dict[str, np.ndarray]
+
+
+class Dataflow:
+    def __init__(self, model: onnx.ModelProto) -> None:
+        self._nodes = [node for node in walk(model.graph.node) if node.output]
+        self._opsets = opsets_of(model)
+        self._tensors = {tensor.name: tensor for tensor in model.graph.initializer}
+        self._uses: defaultdict[str, list[Use]] = defaultdict(list)
+        for node in self._nodes:
+            for position, name in enumerate(node.input):
+                self._uses[name].append((node, position))
+            if node.op_type == "Constant" and node.attribute:
+                self._tensors[node.output[0]] = node.attribute[0].t
+
+    def id_limit(self, name: str) -> int | None:
+        """The rows of the smallest table that the input indexes."""
+        tables = (self._table(*use) for use in self._reached(name, _KEEP_IDS))
+        return min((shape[0] for shape in tables if len(shape) > 1), default=None)
+
+    def is_time_major(self, name: str) -> bool:
+        """Whether the input reaches a recurrence, perhaps embedded, with its axes as they came."""
+        for node, position in self._reached(name, _KEEP_IDS - _AXES):
+            if node.op_type in CELLS and not node.domain and position in (0, 5, 6):
+                return _attribute(node, "layout") == 0
+            if self._table(node, position) and self.is_time_major(node.output[0]):
+                return True
+        return False
+
+    def counts_steps(self, name: str) -> bool:
+        """Whether the value is given to an operator as lengths, or compared with positions."""
+        for node, position in self._reached(name, _KEEP_LENGTHS):
+            if operator := find(node.domain, node.op_type, self._opsets):
+                if operator.inputs[position : position + 1] == ("lengths",):
+                    return True
+            elif node.op_type in _ORDERS:
+                if self._positions.intersection(node.input):
+                    return True
+            elif position == _LENGTHS.get(node.op_type):
+                return True
+        return False
+
+    def padding_id(self, name: str) -> int | None:
+        """The id, if any, that the model takes for padding."""
+        tests = (n for n, _ in self._reached(name, _MOVES) if n.op_type in ("Equal", *_ORDERS))
+        compared = [self._scalars[x] for node in tests for x in node.input if x in self._scalars]
+        ids = sorted({int(number) for number in compared if np.isfinite(number)})
+        return next((i for i in ids if self._padding(name, (i, i + 1), False) == i), None)
+
+    def mask_padding(self, name: str, is_float: bool) -> float | None:
+        """The value that stands for padding, if the input is used as a mask."""
+        return self._padding(name, (0, 1), is_float)
+
+    def _padding(self, name: str, pair: tuple[int, int], is_float: bool) -> float | None:
+        """Works out what each of two values becomes, until one of them shuts something out."""
+        varied = {name: np.array(pair, float)}
+        hints, is_summed = [], False
+        for node in self._nodes:
+            if not any(x in varied for x in node.input) or _evaluate(node, varied, self._scalars):
+                continue
+            position, values = next((i, varied[x]) for i, x in enumerate(node.input) if x in varied)
+            is_key_mask = position == _KEY_MASKS.get(node.op_type)
+            if node.op_type == "Where" and position == 0 and len(node.input) == 3:
+                fills = [self._scalars.get(x, np.nan) for x in node.input[1:]]
+                values = np.where(values, *fills)
+                hints.append(~np.isnan(values))
+            elif node.op_type == "Mul":
+                hints.append(values == 0)
+            elif node.op_type == "ReduceSum":
+                is_summed, is_key_mask = True, self.counts_steps(node.output[0])
+            elif is_float and node.op_type == "Add" and tuple(values) == pair:
+                later = self._reached(node.output[0], {"Add", "Cast"})
+                if any(user.op_type == "Softmax" for user, _ in later):
+                    return SHUT
+            for shut in (values <= SHUT, (values == 0) & is_key_mask):
+                if shut.sum() == 1:
+                    return pair[shut.argmax()]
+        # Floats are multiplied for many reasons, but a masked mean also counts its mask.
+        found = (pair[shut.argmax()] for shut in hints if shut.sum() == 1)
+        return next(found, None) if is_summed or not is_float else None
+
+    @cached_property
+    def _scalars(self) -> Values:
+        """The constants whose elements are all one number."""
+        known = {name: x for name, t in self._tensors.items() if (x := _scalar(t)) is not None}
+        for node in self._nodes:
+            if node.op_type in ("Constant", "ConstantOfShape") and node.attribute:
+                given = node.attribute[0]
+                number = {"value_int": given.i, "value_float": given.f}.get(given.name)
+                value = _scalar(given.t) if number is None else np.array(number, float)
+                if value is not None:
+                    known[node.output[0]] = value
+            elif node.op_type not in ("And", "Or", "Concat"):
+                _evaluate(node, known, {})
+        return known
+
+    @cached_property
+    def _positions(self) -> set[str]:
+        """The values that count 0, 1, 2 and on along an axis."""
+        ranges = (node.output[0] for node in self._nodes if node.op_type == "Range")
+        return {node.input[i] for name in ranges for node, i in self._reached(name, _MOVES)}
+
+    def _table(self, node: onnx.NodeProto, position: int) -> list[int]:
+        """The shape of the weight whose rows this use looks up, or []."""
+        looks_up = node.op_type == "Gather" and position == 1 and _attribute(node, "axis") == 0
+        tensor = self._tensors.get(node.input[0]) if looks_up else None
+        return [] if tensor is None else list(tensor.dims)
+
+    def _reached(self, name: str, through: Collection[str]) -> Iterator[Use]:
+        pending, seen = [name], {name}
+        while pending:
+            for node, position in self._uses[pending.pop()]:
+                yield node, position
+                is_data = position > 0 if node.op_type == "Where" else position == 0
+                if node.op_type in through and (is_data or node.op_type in ("Concat", "Add")):
+                    fresh = set(node.output[:1]) - seen
+                    seen |= fresh
+                    pending += fresh
+
+
+def _evaluate(node: onnx.NodeProto, values: Values, constants: Values) -> bool:
+    """Adds the node's result to `values`, if they and `constants` decide it."""
+    own = [values[x] for x in node.input if x in values]
+    inputs = [values.get(x, constants.get(x)) for x in node.input]
+    if not own:
+        return False
+    if node.op_type in _ARITHMETIC and all(x is not None for x in inputs):
+        try:
+            with np.errstate(all="ignore"):
+                result = _ARITHMETIC[node.op_type](*inputs)
+        except (TypeError, ValueError):  # The node is malformed, which is for others to report.
+            return False
+    elif node.op_type in ("And", "Or", "Concat"):  # Another mask, or more steps, join this one.
+        result = own[0]
+    elif node.op_type in _MOVES and node.input[0] in values:
+        result = own[0] != 0 if _attribute(node, "to") == onnx.TensorProto.BOOL else own[0]
+    else:
+        return False
+    values[node.output[0]] = np.asarray(result, float)
+    return True
+
+
+def _scalar(tensor: onnx.TensorProto) -> np.ndarray | None:
+    if math.prod(tensor.dims) != 1 or tensor.data_location == tensor.EXTERNAL:
+        return None
+    try:
+        return np.asarray(onnx.numpy_helper.to_array(tensor), float).reshape(())
+    except (TypeError, ValueError, KeyError):
+        return None
+
+
+def _attribute(node: onnx.NodeProto, name: str) -> int:
+    return next((attribute.i for attribute in node.attribute if attribute.name == name), 0)

@@ -1,0 +1,137 @@
+"""Seeded inputs for any model, in the shapes that tend to expose faults."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from onnxseq.analysis.roles import Role
+from onnxseq.errors import Error
+from onnxseq.model.signature import Signature
+from onnxseq.runtime.feeds import Feeds
+
+LONG = 200
+_INNER = 6  # The size of an axis within each step, such as a sentence's words in a document.
+MAX_ELEMENTS = 2**27
+_WORDS = ("the", "quick", "brown", "fox", "jumps", "over", "a", "lazy", "dog")
+
+
+@dataclass(frozen=True)
+class Case:
+    name: str
+    feeds: Feeds
+    may_be_refused: bool = False  # A window that does not fit it is no fault of the model.
+
+
+def generate_cases(signature: Signature, roles: Sequence[Role]) -> list[Case]:
+    # Other people's models often shrink their time axis, and need some of it to start with.
+    least = signature.ample_sizes.get("steps", 0) if signature.built_here else 32
+    batches = {
+        "mixed lengths": [least + n for n in (5, 2, 9, 3, 7, 2, 4)],
+        "lengths 0 and 1": [1, 0, least + 3, 0, 1],
+        "equal lengths": [least + 6] * 4,
+        "one very long": [least + 2, least + LONG, least + 1],
+        "batch of one": [least + 8],
+    }
+    if signature.built_here:
+        batches |= {"only empty sequences": [0, 0], "empty batch": []}
+    cases: list[Case] = []
+    for seed, (name, lengths) in enumerate(batches.items()):
+        feeds = generate(signature, roles, lengths, seed)
+        if seed == 0 or any(role.batch_axis is not None or role.time_axes() for role in roles):
+            cases.append(Case(name, feeds, may_be_refused=True))
+    return cases
+
+
+def generate(signature: Signature, roles: Sequence[Role], lengths: list[int], seed: int) -> Feeds:
+    """Inputs for a batch of sequences with these lengths, padded if the model takes them so."""
+    rng, feeds = np.random.default_rng(seed), {}
+    ample = signature.ample_sizes
+    windows = [ample.get(str(symbol), 0) for symbol in _batch_symbols(signature, roles)]
+    if lengths and (missing := max(windows, default=0) - len(lengths)) > 0:
+        _check_size("the batch", [missing, max(lengths)])
+        lengths = lengths + lengths[-1:] * missing
+    longest, fitted = max(lengths, default=0), _fitted(lengths, roles)
+    inner_axis, inner = _inner_axis(roles)
+    for role in roles:
+        port = role.port
+        if port.dtype is None or port.shape is None:
+            raise Error(f"cannot generate input {port.name}, which is {port}: give sample inputs")
+        shape = []
+        for axis, dim in enumerate(port.shape):
+            if isinstance(dim, int):
+                shape.append(dim)
+            elif axis == role.batch_axis:
+                shape.append(sum(lengths) if port.ragged else len(lengths))
+            elif signature.built_here or port.ragged:
+                shape.append(ample.get(str(dim), 0) + (2, 1, 3, 5, 4)[seed % 5])
+            else:
+                shape.append(inner if axis == inner_axis else longest)
+        _check_size(f"input {port.name}", shape)
+        if port.ragged:
+            feeds[port.lengths] = np.array(lengths, np.int64)
+        if role.kind == "lengths":
+            array = np.resize(fitted, shape)
+        elif role.kind == "counts":
+            array = rng.integers(1, inner + 1, shape)
+        else:
+            array = _fill(role, shape, rng)
+        feeds[port.name] = array = np.asarray(array).astype(port.dtype)
+        if role.padding is not None:
+            rows = role.rows(array)
+            rows[np.arange(rows.shape[1]) >= np.resize(fitted, (len(rows), 1))] = role.padding
+    return feeds
+
+
+def _inner_axis(roles: Sequence[Role]) -> tuple[int | None, int]:
+    """The axis that an input of counts measures, which is the one after its own, and its size."""
+    axis = next((len(role.port.shape or ()) for role in roles if role.kind == "counts"), None)
+    sizes = [size for role in roles if axis for size in (role.port.shape or ())[axis : axis + 1]]
+    return axis, min((size for size in sizes if isinstance(size, int)), default=_INNER)
+
+
+def _batch_symbols(signature: Signature, roles: Sequence[Role]) -> list[int | str | None]:
+    lengths = (signature.tensors[role.port.lengths] for role in roles if role.port.ragged)
+    return [port.shape[0] for port in lengths if port.shape]
+
+
+def _fitted(lengths: list[int], roles: Sequence[Role]) -> np.ndarray:
+    """The lengths, cut to a time axis whose size is fixed."""
+    data = [role for role in roles if role.kind == "data" and len(role.port.shape or ()) > 1]
+    if not data or any(role.time_axes() or role.port.ragged for role in data):
+        return np.array(lengths, np.int64)
+    steps = (data[0].port.shape or ())[0 if data[0].batch_axis == 1 else 1]
+    return np.minimum(np.array(lengths, np.int64), steps if isinstance(steps, int) else LONG)
+
+
+def _fill(role: Role, shape: list[int], rng: np.random.Generator) -> np.ndarray:
+    """What real steps hold."""
+    assert role.port.dtype is not None
+    kind = role.port.dtype.kind
+    if role.kind == "mask":
+        return np.full(shape, not role.padding)
+    if kind == "O":
+        texts = [" ".join(rng.choice(_WORDS, rng.integers(1, 9))) for _ in range(math.prod(shape))]
+        return np.array(texts, object).reshape(shape)
+    if role.id_limit is not None:
+        # Id 0 is padding to many models, and out of range to those that count from 1.
+        ids = rng.integers(int(role.id_limit > 2), max(role.id_limit, 1), shape)
+        return np.where(ids == role.padding, ids - 1 if role.padding else role.id_limit - 1, ids)
+    return rng.integers(0, 2, shape) if kind in "biu" else rng.standard_normal(shape)
+
+
+def _check_size(what: str, shape: list[int]) -> None:
+    if math.prod(shape) > MAX_ELEMENTS:
+        raise Error(
+            f"{what} would be generated in shape {shape}, which is too large: give sample inputs"
+        )
+
+
+def sentence_lengths(signature: Signature, count: int, seed: int) -> list[int]:
+    """Lengths spread like those of English sentences: 12 on average, with a long tail."""
+    _check_size("the batch", [count, LONG])
+    lengths = np.random.default_rng(seed).gamma(1.3, 9, count).astype(int) + 1
+    return np.maximum(lengths, signature.ample_sizes.get("steps", 0)).tolist()

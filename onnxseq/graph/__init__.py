@@ -1,0 +1,1 @@
+"""Emitting nodes and run-time checks, and how an operator is defined."""

@@ -1,0 +1,1 @@
+"""Reading, normalising, editing and saving a model, and its signature."""

@@ -1,0 +1,59 @@
+"""Reading the nodes of someone else's graph."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import Any
+
+import onnx_ir as ir
+
+
+def kind(node: ir.Node | None) -> str:
+    """`MatMul`, or `com.microsoft::Gelu`."""
+    if node is None:
+        return ""
+    return f"{node.domain}::{node.op_type}" if node.domain else node.op_type
+
+
+def attribute(node: ir.Node, name: str, default: Any = None) -> Any:
+    return node.attributes[name].value if name in node.attributes else default
+
+
+def operands(node: ir.Node, count: int) -> list[Any]:
+    """The first `count` inputs, with None for those left out."""
+    return [*node.inputs, *[None] * count][:count]
+
+
+def needed(node: ir.Node) -> list[ir.Value]:
+    """The node's inputs, and those of the nodes in its subgraphs."""
+    found = [x for x in node.inputs if x is not None]
+    for entry in node.attributes.values():
+        if entry.type == ir.AttributeType.GRAPH:
+            found += [x for inner in entry.value for x in needed(inner)]
+    return found
+
+
+def is_used(value: ir.Value) -> bool:
+    return bool(value.uses()) or value.is_graph_output()
+
+
+def ancestors(values: Iterable[ir.Value]) -> set[ir.Node]:
+    """The nodes that compute `values`, up to and including those that only read a shape."""
+    found, pending = set(), list(values)
+    while pending:
+        node = pending.pop().producer()
+        if node is not None and node not in found:
+            found.add(node)
+            pending += [] if kind(node) == "Shape" else needed(node)
+    return found
+
+
+def behind(value: ir.Value, *kinds: str) -> ir.Value:
+    """The value that a chain of nodes of these kinds starts from."""
+    while (node := value.producer()) and kind(node) in kinds and node.inputs[0] is not None:
+        value = node.inputs[0]
+    return value
+
+
+def describe(node: ir.Node) -> str:
+    return f"{node.op_type} {node.name or node.outputs[0].name!r}"

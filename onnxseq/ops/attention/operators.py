@@ -1,0 +1,198 @@
+"""Multi-head attention within each sequence."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+
+from onnxseq.graph import checks
+from onnxseq.graph.building import Op, dims, rank, reshape, shaped, size, vector
+from onnxseq.graph.definition import Operator, operator
+from onnxseq.graph.emit import emit
+from onnxseq.ops.attention import body
+from onnxseq.ops.sequences import split
+
+Array = np.ndarray
+
+_QKV = "q, k and v of one shape, [total steps, heads * head size]"
+_BOTH = "bias and positions together, or neither"
+_BIAS = "bias of shape [batch or 1, heads or 1, steps or 1, steps]"
+_POSITIONS = "one position per step, within the bias"
+_DY = "dy shaped like q"
+
+
+class _Attending(Operator):
+    dtypes = ("float32",)
+
+    heads: int
+
+    def __post_init__(self) -> None:
+        self.expect_integers("heads", least=1)
+
+    def label(self) -> str:
+        return "Attention"
+
+    def check_types(self, dtypes: Sequence[str | None]) -> None:
+        at = self.inputs.index("positions")
+        for dtype in dtypes[at : at + 1]:
+            self.expect(dtype in (None, "int64"), "positions of type int64", dtype)
+        super().check_types([None if i == at else dtype for i, dtype in enumerate(dtypes)])
+
+    def _heads(
+        self, q: Array, k: Array, v: Array, lengths: Array, bias: Any, positions: Any
+    ) -> Iterator[tuple[Any, Array, float, Any]]:
+        """For each sequence and head: its part of `q`, weights, scale, and part of `bias`."""
+        self.expect(q.ndim == 2 and q.shape == k.shape == v.shape, _QKV)
+        self.expect(q.shape[1] > 0 and q.shape[1] % self.heads == 0, _QKV)
+        sequences = split(self, np.arange(len(q)), lengths)
+        self.expect((bias is None) == (positions is None), _BOTH)
+        if bias is not None:
+            self.expect(bias.ndim == 4, _BIAS)
+            whole = (len(lengths), self.heads, bias.shape[3])
+            self.expect(all(n in (1, m) for n, m in zip(bias.shape, whole, strict=False)), _BIAS)
+            self.expect(positions.shape == (len(q),), _POSITIONS)
+            self.expect(((positions >= 0) & (positions < bias.shape[3])).all(), _POSITIONS)
+        width = q.shape[1] // self.heads
+        scale = width**-0.5
+        for index, steps in enumerate(sequences):
+            for head in range(self.heads if len(steps) else 0):
+                part, where = (steps, slice(head * width, (head + 1) * width)), None
+                scores = (q[part].astype(np.float64) @ k[part].T * scale).astype(np.float32)
+                if bias is not None:
+                    keys, (rows, heads, queries, _) = positions[steps], bias.shape
+                    where = (index % rows, head % heads, keys[:, np.newaxis] % queries, keys)
+                    scores += bias[where]
+                top = scores.max(1, keepdims=True)
+                weights = np.exp(scores.astype(np.float64) - top)
+                weights = np.where(top == -np.inf, 0, weights / weights.sum(1, keepdims=True))
+                yield part, weights, scale, where
+
+    def _batch(
+        self,
+        op: Op,
+        qkv: Sequence[ir.Value],
+        lengths: ir.Value,
+        bias: ir.Value | None,
+        positions: ir.Value | None,
+        dy: ir.Value | None = None,
+    ) -> body.Batch:
+        q, label = qkv[0], self.label()
+        self.expect(all(rank(x) == 2 for x in qkv), _QKV)
+        self.expect((bias is None) == (positions is None), _BOTH)
+        width = dims(q)[1]
+        self.expect(not isinstance(width, int) or (width and width % self.heads == 0), _QKV)
+        # These guard q and not the lengths, so that layers can share what follows from those.
+        q_shape, k_shape, v_shape = map(op.Shape, qkv)
+        wrong = op.Not(op.And(op.Equal(q_shape, k_shape), op.Equal(q_shape, v_shape)))
+        if not isinstance(width, int):
+            uneven = op.Greater(op.Mod(size(op, q, 1), self.heads), 0)
+            wrong = op.Or(wrong, op.Or(uneven, op.Equal(size(op, q, 1), 0)))
+        shape = checks.guard(op, shaped(q_shape, [2]), wrong, label, _QKV)
+        if dy is not None:
+            self.expect(rank(dy) == 2, _DY)
+            shape = checks.guard(op, shape, op.Not(op.Equal(shape, op.Shape(dy))), label, _DY)
+        if positions is not None:
+            self.expect(rank(positions) == 1, _POSITIONS)
+            wrong = op.Not(op.Equal(size(op, q), size(op, positions)))
+            shape = checks.guard(op, shape, wrong, label, _POSITIONS)
+        like = reshape(op, q, shape, dims(q))
+        if bias is None or positions is None:
+            lengths = checks.checked_lengths(op, like, lengths, label)
+            return body.Batch(op, like, lengths, self.heads)
+
+        self.expect(rank(bias) == 4, _BIAS)
+        return self._biased(op, like, lengths, bias, positions)
+
+    def _biased(
+        self, op: Op, like: ir.Value, lengths: ir.Value, bias: ir.Value, positions: ir.Value
+    ) -> body.Batch:
+        label, steps = self.label(), size(op, bias, 3)
+        lengths = checks.checked_lengths(op, positions, lengths, label)
+        sizes, whole = op.Shape(bias, end=3), vector(op, size(op, lengths), self.heads, steps)
+        wrong = checks.differs(op, op.Where(op.Equal(sizes, 1), whole, sizes), whole)
+        lengths = checks.guard(op, lengths, wrong, label, _BIAS)
+        within = op.Min(op.Max(positions, 0), op.Sub(steps, 1))
+        wrong = checks.differs(op, op.Abs(within), positions)
+        lengths = checks.guard(op, lengths, wrong, label, _POSITIONS)
+        return body.Batch(op, like, lengths, self.heads)
+
+
+@operator("onnxseq.attention")
+class Attention(_Attending):
+    """`softmax(q @ k.T / sqrt(head size) + bias) @ v` for each sequence and each head.
+
+    `q`, `k`, `v` and the result are `[total steps, heads * head size]`. `bias` is a padded
+    model's additive mask or position bias, `[batch or 1, heads or 1, steps or 1, steps]`, and
+    `positions`, `int64[total steps]`, says where each step is along its last two axes. A query
+    whose bias is `-inf` for every key gives zeros.
+    """
+
+    heads: int
+
+    def reference(
+        self,
+        q: Array,
+        k: Array,
+        v: Array,
+        lengths: Array,
+        bias: Array | None = None,
+        positions: Array | None = None,
+    ) -> Array:
+        y = np.zeros_like(q)
+        for part, weights, _, _ in self._heads(q, k, v, lengths, bias, positions):
+            y[part] = weights @ v[part]
+        return y
+
+    def lower(
+        self, op: Op, q: Any, k: Any, v: Any, lengths: Any, bias: Any = None, positions: Any = None
+    ) -> ir.Value:
+        batch = self._batch(op, (q, k, v), lengths, bias, positions)
+        return body.forward(batch, (batch.like, k, v), bias, positions)
+
+    def vjp(self, op: Op, dy: ir.Value, *inputs: ir.Value) -> tuple[ir.Value | None, ...]:
+        shares = (*emit(op, AttentionGrad(self.heads), dy, *inputs), None)
+        if len(inputs) == 4:
+            return shares
+        # A node of its own, which is dropped when the bias is only a mask.
+        return (*shares, emit(op, AttentionGrad(self.heads, True), dy, *inputs), None)
+
+
+@operator("onnxseq.attention")
+class AttentionGrad(_Attending):
+    """The gradients of `Attention` for `q`, `k` and `v`, or with `of_bias`, for `bias` alone."""
+
+    heads: int
+    of_bias: bool = False
+
+    def reference(
+        self,
+        dy: Array,
+        q: Array,
+        k: Array,
+        v: Array,
+        lengths: Array,
+        bias: Array | None = None,
+        positions: Array | None = None,
+    ) -> Any:
+        self.expect(dy.shape == q.shape, _DY)
+        self.expect(bias is not None or not self.of_bias, "a bias")
+        dq, dk, dv = (np.zeros_like(q) for _ in range(3))
+        d_bias = np.zeros(() if bias is None else bias.shape)
+        for part, weights, scale, where in self._heads(q, k, v, lengths, bias, positions):
+            d_weights = dy[part] @ v[part].T
+            d_scores = weights * (d_weights - (d_weights * weights).sum(1, keepdims=True))
+            dq[part] = scale * d_scores @ k[part]
+            dk[part] = scale * d_scores.T @ q[part]
+            dv[part] = weights.T @ dy[part]
+            if self.of_bias:
+                np.add.at(d_bias, where, d_scores)
+        return d_bias.astype(np.float32) if self.of_bias else (dq, dk, dv)
+
+    def lower(self, op: Op, dy: ir.Value, q: Any, k: Any, v: Any, lengths: Any, *rest: Any) -> Any:
+        bias, positions = (*rest, None, None)[:2]
+        self.expect(bias is not None or not self.of_bias, "a bias")
+        batch = self._batch(op, (q, k, v), lengths, bias, positions, dy)
+        return body.backward(batch, dy, (batch.like, k, v), bias, positions, self.of_bias)

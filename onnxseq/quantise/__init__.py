@@ -1,0 +1,1 @@
+"""Passes that replace float32 operators by their int8 forms."""

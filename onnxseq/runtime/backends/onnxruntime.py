@@ -1,0 +1,95 @@
+"""Creating an onnxruntime session, as the portable, native and extensions backends do."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Mapping, Sequence
+from types import ModuleType
+from typing import Any
+
+import numpy as np
+import onnx
+import onnxruntime
+
+from onnxseq.errors import Error, InputError
+from onnxseq.graph.checks import failed_check
+from onnxseq.model.protos import all_nodes
+from onnxseq.model.reading import ModelSource, serialize
+
+EXTENSIONS_DOMAINS = ("ai.onnx.contrib", "com.microsoft.extensions")
+_FATAL_ONLY = 4
+
+
+def new_options(threads: int | None = None) -> onnxruntime.SessionOptions:
+    options = onnxruntime.SessionOptions()
+    options.log_severity_level = _FATAL_ONLY  # It logs each error that it also raises.
+    options.intra_op_num_threads = threads or 0
+    return options
+
+
+def import_extensions() -> ModuleType:
+    try:
+        import onnxruntime_extensions
+    except ImportError as error:
+        raise Error(
+            f"onnxruntime-extensions is needed here, and does not import ({error}). "
+            "It has no release for Python 3.14 or later"
+        ) from None
+    return onnxruntime_extensions
+
+
+def uses_extensions(model: onnx.ModelProto) -> bool:
+    return any(node.domain in EXTENSIONS_DOMAINS for node in all_nodes(model))
+
+
+def open_session(
+    source: ModelSource,
+    options: onnxruntime.SessionOptions,
+    providers: Sequence[Any] | None = None,
+    *,
+    extensions: bool = False,
+) -> onnxruntime.InferenceSession:
+    if extensions:
+        options.register_custom_ops_library(import_extensions().get_library_path())
+    providers = [providers] if isinstance(providers, str) else providers or ["CPUExecutionProvider"]
+    available = onnxruntime.get_available_providers()
+    for provider in providers:
+        if (name := provider if isinstance(provider, str) else provider[0]) not in available:
+            raise Error(f"this onnxruntime has no provider {name}, only {', '.join(available)}")
+    content = serialize(source) if isinstance(source, onnx.ModelProto) else os.fspath(source)
+    try:
+        return onnxruntime.InferenceSession(content, options, providers, enable_fallback=False)
+    except Exception as error:
+        raise translate(error, "onnxruntime cannot load the model") from error
+
+
+def run_into(
+    session: Any, names: Any, feeds: Mapping[str, Any], into: Mapping[str, np.ndarray]
+) -> list[Any]:
+    """`session.run`, with some outputs written straight to arrays that may also be inputs."""
+    binding = session.io_binding()
+    arrays = {name: np.asarray(array, order="C") for name, array in feeds.items()}
+    for name, array in arrays.items():
+        binding.bind_cpu_input(name, array)
+    for name in names:
+        if (to := into.get(name)) is None:
+            binding.bind_output(name)
+        else:
+            binding.bind_output(name, "cpu", 0, to.dtype, to.shape, to.ctypes.data)
+    session.run_with_iobinding(binding)
+    results = zip(names, binding.get_outputs(), strict=True)
+    return [into[name] if name in into else result.numpy().copy() for name, result in results]
+
+
+def translate(error: Exception, context: str) -> Error:
+    """Our error for one of onnxruntime's, whose classes share no base."""
+    if isinstance(error, Error):
+        return error
+    if check := failed_check(str(error)):
+        return InputError(check)
+    text = re.sub(r"^\[ONNXRuntimeError\] : \d+ : \w+ : ", "", str(error))
+    text = text.replace("Non-zero status code returned while running ", "")
+    # It prefixes a source file and a C++ signature to many messages.
+    text = re.sub(r"/\S+\.(?:cc|h):\d+ .*?\)(?: const)?(?: \[with .*?\])? ", "", text)
+    return Error(f"{context}: {' '.join(text.split())}")

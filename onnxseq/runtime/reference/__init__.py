@@ -1,0 +1,1 @@
+"""Numpy references for the standard operators that onnx's own gets wrong."""

@@ -1,0 +1,62 @@
+"""The library, cross-compiled, inside the aarch64 onnxruntime under qemu."""
+
+import os
+import shutil
+from pathlib import Path
+
+import pytest
+from hypothesis import Phase, given, settings
+from support import ROOT, kernel_checks, need, run_program
+from support.kernel_cases import CASES
+from support.replay import Replay, runtime_in
+
+pytestmark = pytest.mark.outside
+BUILD = ROOT / "build" / "aarch64"
+# qemu passes the host's /proc/cpuinfo on, and an x86 one crashes onnxruntime as it loads.
+CORE = """processor\t: {}
+Features\t: fp asimd
+CPU implementer\t: 0x41
+CPU architecture: 8
+CPU variant\t: 0x3
+CPU part\t: 0xd0c
+CPU revision\t: 1
+
+"""
+
+
+@pytest.fixture
+def replay(monkeypatch, tmp_path):
+    need(shutil.which("qemu-aarch64"), "qemu-aarch64, from Debian's qemu-user")
+    need(BUILD.exists(), "Debian's g++-aarch64-linux-gnu, and then `make test-outside`")
+    libc = Path(run_program("aarch64-linux-gnu-g++", "-print-file-name=libc.so.6").strip())
+    (tmp_path / "lib").symlink_to(libc.resolve().parent)
+    (tmp_path / "proc").mkdir()
+    (tmp_path / "proc" / "cpuinfo").write_text("".join(map(CORE.format, range(os.cpu_count()))))
+    qemu = ("qemu-aarch64", "-cpu", "neoverse-n1", "-L", tmp_path)
+    files = (BUILD / "replay", runtime_in(BUILD / "onnxruntime"), BUILD / "libonnxseq.so")
+    monkeypatch.setattr(kernel_checks, "open_with", Replay.open)
+    with Replay(*qemu, *files) as replay:
+        assert replay.instruction_set == "baseline"
+        yield replay
+
+
+def test_recurrences(replay):
+    kernel_checks.check_kernels(replay)
+
+
+def test_the_other_kernels(replay):
+    for kernel in replay.kernels:
+        domain, name = kernel.split("::")
+        if domain != "onnxseq.rnn":
+            check_generated(replay, CASES[name])
+
+
+def check_generated(replay, cases):
+    sessions = {}
+
+    @settings(max_examples=15, phases=[Phase.generate])
+    @given(cases)
+    def check(case):
+        kernel_checks.run_any_shape(sessions, replay, *case)
+
+    check()

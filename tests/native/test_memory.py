@@ -1,0 +1,79 @@
+"""A process that serves for long does not grow."""
+
+import pickle
+import sys
+
+import onnx
+import pytest
+from hypothesis import Phase, find, settings
+from support import run_python, sequences
+from support.kernel_cases import CASES
+from support.node_edits import Node
+
+import onnxseq
+from onnxseq import nn
+from onnxseq.runtime.backends import native
+
+pytestmark = [pytest.mark.slow, pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")]
+# In a new process, since memory that earlier tests freed would absorb a leak.
+GROWTH = """
+import pickle, re, sys, onnxseq
+model, feeds = pickle.load(open(sys.argv[1], "rb"))
+resident = lambda: int(re.search(r"VmRSS:\\s*(\\d+)", open("/proc/self/status").read())[1])
+def growth(action, count):
+    gains = []
+    for _ in range(10):
+        before = resident()
+        for _ in range(count // 10):
+            action()
+        gains.append(resident() - before)
+    print(10 * sorted(gains)[5])  # Allocators grow as they warm up. A leak grows throughout.
+"""
+
+
+def kilobytes_gained(code, model, feeds, folder):
+    (folder / "case").write_bytes(pickle.dumps((model, feeds)))
+    return int(run_python(GROWTH + code, folder / "case"))
+
+
+def every_kernel():
+    """One model with a small node of each kernel."""
+    merged, all_feeds = None, {}
+    for domain, name in sorted(native.kernels().operators):
+        operator, inputs = find(
+            CASES[name],
+            lambda case: case[1][0].size and all(a is None or a.size < 200 for a in case[1]),
+            settings=settings(phases=[Phase.generate], max_examples=500),
+        )
+        results = operator.evaluate(*inputs)
+        node = Node(domain, name, operator.attributes(), inputs, [True] * len(results))
+        node.constant = set(range(1, len(inputs)))
+        node.output_type = onnx.helper.np_dtype_to_tensor_dtype(results[0].dtype)
+        model, feeds = node.model_and_feeds()
+        model = onnx.compose.add_prefix(model, name)
+        all_feeds |= {name + port: array for port, array in feeds.items()}
+        if merged is None:
+            merged = model
+        else:
+            merged.graph.MergeFrom(model.graph)
+            merged.opset_import.extend(
+                o for o in model.opset_import if o not in merged.opset_import
+            )
+    return merged, all_feeds
+
+
+def test_flat_over_100_000_calls(tmp_path):
+    """The smallest leak, of 32 bytes a call, would come to 3 MB."""
+    code = """
+session = onnxseq.Session(model, "native", threads=1)
+growth(lambda: session.run(None, feeds), 100_000)
+"""
+    assert kilobytes_gained(code, *every_kernel(), tmp_path) < 1000
+
+
+def test_flat_over_1000_sessions(tmp_path):
+    """Each repacks 260 kB of weights, and has a new thread with 100 kB of scratch memory."""
+    batch = sequences([9, 20, 14, 3], 64)
+    model = onnxseq.export(nn.VariableLength(nn.LSTM(64, 64, bidirectional=True)), (batch,))
+    code = 'growth(lambda: onnxseq.Session(model, "native", threads=2)(feeds), 1000)'
+    assert kilobytes_gained(code, model, batch, tmp_path) < 4000

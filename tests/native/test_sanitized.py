@@ -1,0 +1,133 @@
+"""The library under AddressSanitizer and UndefinedBehaviorSanitizer, inside onnxruntime."""
+
+import os
+from contextlib import ExitStack
+from copy import deepcopy
+from pathlib import Path
+from random import Random
+
+import numpy as np
+import onnxruntime
+import pytest
+from hypothesis import Phase, given, settings
+from hypothesis import strategies as st
+from onnx import helper
+from support import ROOT, assert_close, kernel_checks, need
+from support.kernel_cases import CASES
+from support.node_edits import EDITS, Node
+from support.replay import Crashed, Refused, Replay, runtime_in
+
+from onnxseq import Error
+from onnxseq.graph.definition import find, instantiate
+from onnxseq.runtime.backends import native
+
+pytestmark = pytest.mark.outside
+BUILD = ROOT / "build"
+EXAMPLES = int(os.environ.get("ONNXSEQ_TEST_EXAMPLES", "40"))
+# Without shrinking, since the first crash ends the program.
+generated = settings(max_examples=EXAMPLES, phases=[Phase.generate])
+
+
+def start(build, limit):
+    program, library = BUILD / "sanitized" / "replay", BUILD / build / "libonnxseq.so"
+    need(program.exists() and library.exists(), "the sanitized build, from `make test-outside`")
+    return Replay(
+        program,
+        runtime_in(Path(onnxruntime.__file__).parent),
+        library,
+        ONNXSEQ_MAX_ISA=limit,
+        ASAN_OPTIONS="allocator_may_return_null=1",
+        UBSAN_OPTIONS="print_stacktrace=1",
+    )
+
+
+@pytest.fixture
+def replays():
+    """One for each instruction set of this processor, and for AVX-512's tiling on any."""
+    builds = [("sanitized", limit) for limit in ("baseline", "avx2", "avx512")]
+    if native.kernels().instruction_set.startswith("avx512"):
+        builds += [("sanitized-avx512", limit) for limit in ("avx512", "avx512vnni")]
+    with ExitStack() as stack:
+        yield [stack.enter_context(start(*build)) for build in builds]
+
+
+def run(replay, node, threads):
+    """The outputs, or the refusal."""
+    model, feeds = node.model_and_feeds()
+    try:
+        results = replay.open(model, threads).run(None, feeds)
+    except Refused as refusal:
+        results = refusal
+    except Crashed as crash:
+        crash.add_note(f"on {replay.instruction_set}: {node}")
+        raise
+    replay.close_sessions()
+    return results
+
+
+def defined(node):
+    """The reference's outputs, which raises if the node's inputs are wrong."""
+    definition = find(node.domain, node.name, {})
+    known = {field: node.attributes.get(field) for field in definition.__dataclass_fields__}
+    operator = instantiate(definition, {k: v for k, v in known.items() if v is not None})
+    return operator.evaluate(*node.inputs)
+
+
+@pytest.mark.parametrize(("domain", "name"), sorted(native.kernels().operators))
+def test_right_nodes_run_and_edited_ones_do_no_harm(domain, name, replays):
+    assert name in CASES, "every kernel needs a strategy in kernel_cases.py"
+
+    @generated
+    @given(CASES[name], st.integers(0, 2**32))
+    def check(case, seed):
+        operator, inputs = case
+        random = Random(f"{seed} {operator} {inputs[0].shape}")  # Hypothesis repeats small seeds.
+        threads = random.randint(1, 3)
+        expected = operator.evaluate(*inputs)
+        share = random.choice([0, 0.5, 1])
+        constant = {i for i in range(1, len(inputs)) if random.random() < share}
+        node = Node(
+            domain,
+            name,
+            operator.attributes(),
+            inputs,
+            [True] * len(expected),
+            constant,
+            helper.np_dtype_to_tensor_dtype(expected[0].dtype),
+        )
+        for replay in replays:
+            results = run(replay, node, threads)
+            assert isinstance(results, list), results
+            assert_written(results, expected, exact="Int8" not in name)
+        for edit in EDITS:
+            edited = deepcopy(node)
+            for each in (edit, *random.sample(EDITS, random.choice([0, 0, 1, 2]))):
+                each(random, edited)
+            if isinstance(run(random.choice(replays), edited, threads), list):
+                assert_acceptable(edited)
+
+    check()
+
+
+def assert_written(results, expected, exact):
+    """An int8 state may round the other way, so kernel_checks.py compares single steps."""
+    if exact:
+        assert_close(results, expected, 1e-4)
+    assert [result.shape for result in results] == [array.shape for array in expected]
+    assert all(np.isfinite(result).all() for result in results)
+
+
+def assert_acceptable(node):
+    """What a kernel runs, the reference does not refuse."""
+    if all(array is None or isinstance(array, np.ndarray) for array in node.inputs):
+        try:
+            defined(node)
+        except Error as error:
+            raise AssertionError(f"the kernel accepted {node}: {error}") from None
+
+
+def test_avx512_tiling_on_any_processor(monkeypatch):
+    monkeypatch.setattr(kernel_checks, "open_with", Replay.open)
+    with start("sanitized", "avx512") as replay:
+        assert replay.instruction_set == "avx512"
+        kernel_checks.check_kernels(replay)

@@ -1,0 +1,64 @@
+"""The docs' examples run, generated pages are current, and committed models still work."""
+
+import re
+import shlex
+import shutil
+import sys
+
+import numpy as np
+import pytest
+from support import ROOT, assert_close, run_program
+from support.generated_docs import PAGES
+
+import onnxseq
+from onnxseq import nn
+from onnxseq.cli import main
+
+DOCS = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+MODELS = sorted((ROOT / "models").glob("*.onnx"))
+
+
+@pytest.mark.parametrize("page", DOCS, ids=lambda page: page.name)
+def test_examples_run_and_links_resolve(page, tmp_path, monkeypatch):
+    """Runs each `python` block, and each `$ onnxseq` line of a `console` block, in order."""
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.syspath_prepend(tmp_path)
+    shutil.copytree(ROOT / "models", "models")
+    text, names = page.read_text(), {"__name__": "docs"}
+    for language, code in re.findall(r"^```(python|console)\n(.*?)^```", text, re.M | re.S):
+        if language == "python":
+            exec(compile(code, page.name, "exec"), names)
+        for command in re.findall(r"^\$ onnxseq (.*)", code, re.M):
+            assert main(shlex.split(command, comments=True)) == 0, command
+    for target in re.findall(r"\]\((?!http)([^)#]+)", text):
+        assert (page.parent / target).exists(), target
+
+
+@pytest.mark.parametrize("name", PAGES)
+def test_generated_pages_are_current(name):
+    assert (ROOT / name).read_text() == PAGES[name](), "run `make docs`"
+
+
+def test_every_layer_is_documented():
+    page = (ROOT / "docs" / "layers.md").read_text()
+    assert [name for name in nn.__all__ if not re.search(rf"`(nn\.)?{name}\b", page)] == []
+
+
+@pytest.mark.parametrize("path", MODELS, ids=lambda path: path.name)
+def test_committed_models_give_their_recorded_results(path, backend):
+    session = onnxseq.Session(path, backend)
+    with np.load(path.with_suffix(".npz")) as recorded:
+        outputs = [name for name in recorded if name.startswith("y")]
+        feeds = {name: recorded[name] for name in recorded if name not in outputs}
+        assert_close(session.run(outputs, feeds), [recorded[name] for name in outputs])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["tagger", "classifier", "stream", "int8"])
+def test_export_scripts_write_what_is_committed(name, tmp_path):
+    run_program(sys.executable, ROOT / "export" / f"{name}.py", tmp_path / "model.onnx")
+    with np.load(ROOT / "models" / f"{name}.npz") as recorded:
+        feeds = {key: recorded[key] for key in recorded if key.startswith("x")}
+        outputs = [key for key in recorded if key.startswith("y")]
+        got = onnxseq.Session(tmp_path / "model.onnx").run(outputs, feeds)
+        assert_close(got, [recorded[key] for key in outputs])

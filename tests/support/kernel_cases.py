@@ -1,0 +1,87 @@
+"""For each native kernel, a strategy that gives an operator and inputs that it must accept."""
+
+import numpy as np
+from hypothesis import strategies as st
+
+from onnxseq.ops.attention import Attention
+from onnxseq.ops.optimizer import AdamW
+from onnxseq.ops.rnn import GRU, LSTM, RNN, GRUInt8, LSTMInt8, gradient
+from onnxseq.ops.variable_length import Plan
+from support import numbers
+from support.kernel_checks import int8_inputs, recurrent_inputs
+
+flags = st.booleans()
+generators = st.integers(0, 999).map(np.random.default_rng)
+# Around each vector width, and each tile's.
+widths = st.integers(1, 9) | st.sampled_from([15, 16, 17, 31, 33, 64, 65, 125, 130])
+# The last two have more sequences than a schedule has lanes, and more steps than a block.
+batches = st.lists(st.integers(0, 6), max_size=9) | st.sampled_from([[2] * 50, [99, 0, 26, 1]])
+
+
+@st.composite
+def layers(draw, kind):
+    choices = {
+        "direction": st.sampled_from(["forward", "reverse", "bidirectional"]),
+        "activation": st.sampled_from(["tanh", "relu"]),
+    }
+    return kind(**{name: draw(choices.get(name, flags)) for name in kind().attributes()})
+
+
+def some_of(draw, operator, inputs):
+    """Leaves out optional inputs, but not P, which the shape of R rests on."""
+    kept = (*operator.required_inputs, "P")
+    named = zip(operator.inputs, inputs, strict=False)
+    return operator, [a if name in kept or draw(flags) else None for name, a in named]
+
+
+@st.composite
+def forward(draw, kind, build=recurrent_inputs):
+    layer = draw(layers(kind))
+    options = {"projection": draw(st.none() | widths) if kind.cell == "LSTM" else None}
+    if build is int8_inputs:
+        options["full_range"] = draw(flags)
+    inputs = build(layer, draw(widths), draw(batches), draw(generators), **options)
+    return some_of(draw, layer, inputs)
+
+
+@st.composite
+def backward(draw, kind):
+    layer, inputs = draw(forward(kind))
+    layer = kind(**layer.attributes() | {"final_state": True, "save": True})
+    y, *finals, saved, previous = layer.evaluate(*inputs)
+    operands = [saved, previous, inputs[1], inputs[3], y, *finals, *inputs[7:]]
+    return some_of(draw, gradient.of(layer), operands)
+
+
+@st.composite
+def attention(draw):
+    heads, lengths, rng = draw(st.integers(1, 3)), draw(batches), draw(generators)
+    inputs = [*numbers(rng, (3, sum(lengths), heads * draw(widths))), np.array(lengths, np.int64)]
+    if draw(flags):
+        steps = draw(widths)
+        shape = [draw(st.sampled_from([1, size])) for size in (len(lengths), heads, steps)]
+        inputs += [numbers(rng, (*shape, steps)), rng.integers(0, steps, sum(lengths))]
+    return Attention(heads), inputs
+
+
+@st.composite
+def plan(draw):
+    sizes = st.integers(0, 9) | st.just(2**31 - 1)
+    return Plan(draw(sizes)), [np.array(draw(st.lists(sizes, max_size=20)), np.int64)]
+
+
+@st.composite
+def adam(draw):
+    shape = draw(st.lists(st.integers(0, 3), max_size=8) | st.just([2**16 + 3]))
+    tensors = [np.asarray(a) for a in np.abs(numbers(draw(generators), (4, *shape)))]
+    return AdamW(), [*tensors, np.float32([1, 0.9, 0.999, 0.01, 1e-8, 0.99])]
+
+
+CASES = {
+    "Attention": attention(),
+    "Plan": plan(),
+    "AdamW": adam(),
+    **{kind.__name__: forward(kind) for kind in (LSTM, GRU, RNN)},
+    **{kind.__name__: forward(kind, int8_inputs) for kind in (LSTMInt8, GRUInt8)},
+    **{f"{kind.__name__}Grad": backward(kind) for kind in (LSTM, GRU, RNN)},
+}

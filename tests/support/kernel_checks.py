@@ -1,0 +1,116 @@
+"""Drives a native library through plain onnxruntime, against the reference."""
+
+from itertools import product
+
+import numpy as np
+import onnxruntime
+
+from onnxseq.ops.rnn import GRU, LSTM, RNN, GRUInt8, LSTMInt8, gradient
+from onnxseq.ops.rnn.int8 import quantise_weights
+from support import assert_close, node_model, numbers
+
+# Around each vector width, and each tile's.
+HIDDEN_SIZES = [1, 3, 4, 7, 8, 9, 16, 17, 33, 64, 70, 130, 157]
+BATCHES = [[1], [9], [3, 3], [0, 5, 2, 0], [2] * 7, [4] * 55, [40, *range(14), 1, 1, 1]]
+
+
+def open_with(library, model, threads=1):
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = threads
+    options.register_custom_ops_library(str(library))
+    return onnxruntime.InferenceSession(model.SerializeToString(), options)
+
+
+def recurrent_inputs(operator, hidden, lengths, rng, *, state=True, projection=None):
+    count, rows, output = len(operator.reversals), operator.gates * hidden, projection or hidden
+    features = hidden // 2 + 1
+
+    def weight(*shape):
+        return numbers(rng, shape) * np.float32(0.7 * hidden**-0.5)
+
+    inputs = [
+        numbers(rng, (sum(lengths), features)),
+        np.array(lengths, np.int64),
+        weight(count, rows, features),
+        weight(count, rows, output),
+        weight(count, 2 * rows),
+        numbers(rng, (count, len(lengths), output)) if state else None,
+    ]
+    if operator.cell == "LSTM":
+        inputs.append(numbers(rng, (count, len(lengths), hidden)) if state else None)
+        inputs.append(weight(count, projection, hidden) if projection else None)
+    return inputs
+
+
+def int8_inputs(operator, hidden, lengths, rng, *, full_range=False, **options):
+    """`full_range` weights leave no headroom, as those of another quantiser would not."""
+    x, lengths, W, R, *rest = recurrent_inputs(operator, hidden, lengths, rng, **options)
+    (W, W_scale), (R, R_scale) = quantise_weights(W), quantise_weights(R)
+    if full_range:
+        W, R = (rng.choice(np.int8([-128, -127, 90, 127]), w.shape) for w in (W, R))
+        W_scale, R_scale, x = W_scale / 4, R_scale / 4, np.sign(x)
+    return [x, lengths, W, R, W_scale, R_scale, *rest]
+
+
+def run_any_shape(sessions, library, operator, inputs):
+    """The kernels read every size from their inputs, so one session serves all shapes."""
+    key = operator, tuple(a is None for a in inputs)
+    if key not in sessions:
+        model, _ = node_model(operator, *inputs)
+        for port in (*model.graph.input, *model.graph.output):
+            port.type.tensor_type.ClearField("shape")
+        del model.functions[:]
+        sessions[key] = open_with(library, model, threads=2)
+    feeds = {n: a for n, a in zip(operator.inputs, inputs, strict=False) if a is not None}
+    results = sessions[key].run(None, feeds)
+    assert_close(results, operator.evaluate(*inputs))
+    return results
+
+
+def check_kernels(library):
+    check_float_kernels(library)
+    check_int8_kernels(library)
+
+
+def check_int8_kernels(library):
+    """Single steps: after one, a difference in the last bit could round a state the other way."""
+    rng, sessions = np.random.default_rng(0), {}
+    operators = [
+        (LSTMInt8("bidirectional", final_state=True), None),
+        (LSTMInt8("reverse"), 19),
+        (GRUInt8("bidirectional", linear_before_reset=True, final_state=True), None),
+    ]
+    for (operator, projection), (index, hidden) in product(operators, enumerate(HIDDEN_SIZES)):
+        for count in (1, 2, 3, 4, 5, 6, 7, 13, 55)[index % 3 :: 3]:
+            for full_range in (False, True):
+                options = {"projection": projection, "full_range": full_range}
+                inputs = int8_inputs(operator, hidden, [0] + [1] * count, rng, **options)
+                run_any_shape(sessions, library, operator, inputs)
+
+
+def check_float_kernels(library):
+    """Forward, and then backward from what forward saved."""
+    rng = np.random.default_rng(0)
+    operators = [
+        (LSTM("bidirectional", final_state=True), None),
+        (LSTM("reverse", final_state=True), 19),
+        (GRU("bidirectional", linear_before_reset=True, final_state=True), None),
+        (GRU("forward", final_state=True), None),
+        (RNN("bidirectional", final_state=True), None),
+        (RNN("reverse", "relu"), None),
+    ]
+    sessions = {}
+    for (operator, projection), (index, hidden) in product(operators, enumerate(HIDDEN_SIZES)):
+        for lengths in BATCHES[index % 3 :: 3]:
+            inputs = recurrent_inputs(
+                operator, hidden, lengths, rng, state=index % 2 == 0, projection=projection
+            )
+            run_any_shape(sessions, library, operator, inputs)
+            y, *finals, saved, previous = run_any_shape(
+                sessions, library, operator.for_backward(), inputs
+            )
+            d_finals = [numbers(rng, final.shape) for final in finals if index % 2]
+            operands = [saved, previous, inputs[1], inputs[3], numbers(rng, y.shape), *d_finals]
+            if projection:
+                operands = [*[*operands, None, None][:7], inputs[7]]
+            run_any_shape(sessions, library, gradient.of(operator), operands)
