@@ -13,6 +13,14 @@ class CheckFailed(Error):
     """A model was built, and then found to be wrong."""
 
 
+class CannotCheck(Error):
+    """A model could not be checked, since it takes none of the inputs that were made up for it."""
+
+
+class Left(Exception):
+    """Says why a pass leaves a node as it is. The pass catches it, and reports the reason."""
+
+
 def printable(text: object) -> str:
     """`text` on one line, with anything that a terminal would act on spelled out."""
     return "".join(c if c.isprintable() else repr(c)[1:-1] for c in str(text))

@@ -7,7 +7,6 @@ from collections.abc import Iterable
 import onnx
 import onnx_ir as ir
 
-from onnxseq.autodiff.extension import claim, extending
 from onnxseq.autodiff.prepare import for_backward, prepare
 from onnxseq.autodiff.sweep import backward, is_float
 from onnxseq.autodiff.weights import weights_of
@@ -15,6 +14,7 @@ from onnxseq.errors import Error
 from onnxseq.graph import checks
 from onnxseq.graph.building import Op, zeros_like
 from onnxseq.graph.emit import tidy
+from onnxseq.model.editor import claim, editing
 from onnxseq.runtime.gradient_io import SUFFIX, GradientPorts
 
 
@@ -37,7 +37,7 @@ def gradient_model(
     path = for_backward(model, sources, names)
     outputs = {y.name: y for y in graph.outputs}
     given = [ir.Value(name=n + SUFFIX, type=outputs[n].type, shape=outputs[n].shape) for n in names]
-    with extending(model, "grad") as op:
+    with editing(model, "grad") as op:
         seeds = {
             outputs[n]: _checked(op, dy, outputs[n]) for n, dy in zip(names, given, strict=True)
         }

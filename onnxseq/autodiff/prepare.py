@@ -7,9 +7,7 @@ from collections.abc import Iterable
 import onnx
 import onnx.inliner
 import onnx_ir as ir
-from onnx_ir.passes.common import InlinePass, RemoveUnusedFunctionsPass, TopologicalSortPass
 
-from onnxseq.autodiff.extension import extending, replace
 from onnxseq.autodiff.ranks import with_ranks
 from onnxseq.autodiff.standard_rnn import as_ragged, obstacle
 from onnxseq.autodiff.sweep import Path
@@ -17,6 +15,8 @@ from onnxseq.errors import Error
 from onnxseq.graph.building import IR_VERSION, OPSET
 from onnxseq.graph.definition import find
 from onnxseq.graph.emit import emit
+from onnxseq.model.editor import editing, replace
+from onnxseq.model.normalise import normalised
 from onnxseq.model.operators import check_nodes, operator_of
 from onnxseq.model.opset import at_our_opset
 from onnxseq.model.protos import opsets_of
@@ -39,18 +39,13 @@ _MOST_EXPANSIONS = 3  # One may be defined by another.
 def prepare(proto: onnx.ModelProto) -> ir.Model:
     """A sorted copy at our opset, with shapes, and no functions but those of our operators."""
     check_nodes(proto)
+    opsets = opsets_of(proto)
+    model = normalised(proto, keeps=lambda f: find(f.domain, f.name, opsets) is not None)
     try:
-        model, opsets = ir.from_proto(proto), opsets_of(proto)
-        InlinePass(lambda function: not find(function.domain, function.name, opsets))(model)
-        RemoveUnusedFunctionsPass()(model)
-        TopologicalSortPass()(model)
         if not model.functions:
             _forget_output_sizes(model.graph)
         model.ir_version = IR_VERSION
-        model.opset_imports.setdefault("", model.opset_imports.pop("ai.onnx", OPSET))
         proto = ir.to_proto(model)
-        if opsets.get("", OPSET) < OPSET:
-            proto = at_our_opset(proto)
         for _ in range(_MOST_EXPANSIONS):
             proto = onnx.shape_inference.infer_shapes(proto, data_prop=True)
             if not (kinds := [("", n.op_type) for n in proto.graph.node if n.op_type in EXPANDED]):
@@ -77,15 +72,13 @@ def for_backward(model: ir.Model, sources: Iterable[ir.Value], names: Iterable[s
 
     for node in path().nodes:
         if not node.domain and node.op_type in CELLS and not obstacle(node):
-            with extending(model, "ragged", before=node) as op:
-                results = as_ragged(op, node)
-            replace(node, results)
+            with editing(model, "ragged", before=node) as op:
+                replace(op, node, as_ragged(op, node))
     for node in path().nodes:
         operator = operator_of(node, model.opset_imports)
         if operator and (saving := operator.for_backward()) != operator:
-            with extending(model, "saved", before=node) as op:
-                results = list(emit(op, saving, *node.inputs))
-            replace(node, results)
+            with editing(model, "saved", before=node) as op:
+                replace(op, node, emit(op, saving, *node.inputs))
     return path()
 
 

@@ -5,10 +5,10 @@ from __future__ import annotations
 import math
 
 import numpy as np
-import onnx
 import onnx_ir as ir
 
 from onnxseq.errors import Error
+from onnxseq.model.editor import exposing
 from onnxseq.model.signature import Signature
 from onnxseq.runtime.session import Session
 
@@ -36,11 +36,8 @@ def _unknown(model: ir.Model) -> list[ir.Value]:
 
 def _observe(model: ir.Model, values: list[ir.Value]) -> list[np.ndarray]:
     """A rank does not change with the input, so one run shows it. Gives [] if none succeeds."""
-    proto, names = ir.to_proto(model), [str(value.name) for value in values]
-    ports, declared = Signature.of(proto).input_tensors, {y.name for y in proto.graph.output}
-    proto.graph.output.extend(
-        onnx.ValueInfoProto(name=name) for name in names if name not in declared
-    )
+    proto = exposing(model, names := [str(value.name) for value in values])
+    ports = Signature.of(proto).input_tensors
     for size, integer in _TRIALS:
         feeds = {}
         for port in ports:

@@ -26,13 +26,8 @@ def as_ragged(op: Op, node: ir.Node) -> list[ir.Value]:
     """The node's outputs, computed on the real steps alone."""
     inputs: list[Any] = [*node.inputs, *[None] * 4]
     x, W, R, B, lengths, *states = inputs[:7]
-    if batch_first := node.attributes.get_int("layout", 0):
-        states = [state and op.Transpose(state, perm=[1, 0, 2]) for state in states]
-    else:
-        x = op.Transpose(x, perm=[1, 0, 2])
+    x = op.Transpose(x, perm=[1, 0, 2])
     final_state = any(y.uses() or y.is_graph_output() for y in node.outputs[1:])
     operator = standard.operator_for(node, final_state)
     y, *finals = standard.on_rows(op, operator, x, lengths, W, R, B, *states)
-    if batch_first:
-        return [y, *(op.Transpose(final, perm=[1, 0, 2]) for final in finals)]
     return [op.Transpose(y, perm=[1, 2, 0, 3]), *finals]

@@ -5,7 +5,7 @@ from __future__ import annotations
 import numpy as np
 import onnx
 import onnx_ir as ir
-from onnx_ir.passes.common import InlinePass, RemoveInitializersFromInputsPass
+from onnx_ir.passes.common import RemoveInitializersFromInputsPass
 from onnx_ir.traversal import RecursiveGraphIterator
 
 from onnxseq.errors import Error
@@ -24,8 +24,8 @@ from onnxseq.graph.building import (
     vector,
 )
 from onnxseq.graph.quarantine import finite_steps, poison
+from onnxseq.model.normalise import normalised
 from onnxseq.model.opset import at_our_opset
-from onnxseq.model.protos import opsets_of
 from onnxseq.model.reading import ModelSource, read_model
 from onnxseq.nn.flow import Flow, Refusal, Tree, one_tensor
 from onnxseq.nn.layer import Layer
@@ -130,10 +130,9 @@ def _mask_like(op: Op, mask: ir.Value, formal: ir.Value) -> ir.Value:
 
 def _prepared(proto: onnx.ModelProto) -> ir.Model:
     try:
-        model = ir.from_proto(proto)
-        InlinePass()(model)
+        model = normalised(proto, keeps=lambda function: False)
         RemoveInitializersFromInputsPass()(model)
-        if opsets_of(proto).get("") != OPSET:
+        if model.opset_imports[""] > OPSET:
             model = ir.from_proto(at_our_opset(ir.to_proto(model)))
     except Exception as error:
         raise Error(f"VariableLength: cannot use the graph: {error}") from error

@@ -13,9 +13,9 @@ import onnx_ir as ir
 
 from onnxseq.analysis.facts import Facts, Size, fixed
 from onnxseq.analysis.layout import BATCH, STEPS, Axis, Layout
+from onnxseq.errors import Left
 from onnxseq.graph.building import BOOL, FLOAT, INT64, Op, constant, count_to, size
 from onnxseq.graph.emit import emit
-from onnxseq.model.editor import Left
 from onnxseq.model.nodes import attribute, behind, is_used, kind, operands
 from onnxseq.ops.attention import Attention
 from onnxseq.packing.frame import Frame

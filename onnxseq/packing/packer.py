@@ -16,14 +16,15 @@ from onnx_ir.traversal import RecursiveGraphIterator
 
 from onnxseq.analysis.facts import Facts
 from onnxseq.analysis.layout import BATCH, STEPS, Layout
+from onnxseq.errors import Left
 from onnxseq.graph.emit import tidy
-from onnxseq.model.editor import Left, editing
+from onnxseq.model.editor import drop_unused, editing
 from onnxseq.model.nodes import behind, describe, kind, operands
+from onnxseq.model.normalise import normalised
 from onnxseq.model.protos import walk
 from onnxseq.model.signature import FORMAT_VERSION, LENGTHS_SUFFIX, METADATA_KEY
 from onnxseq.ops.rnn.standard import CELLS
 from onnxseq.packing import attention, masks, recurrent
-from onnxseq.packing.prepare import drop_unused, prepare
 from onnxseq.packing.region import Padding, Region
 from onnxseq.packing.rewrite import Rewriter
 from onnxseq.packing.rules import RESHAPES
@@ -59,7 +60,10 @@ def pack_model(source: onnx.ModelProto, probes: Probes) -> Packed:
     """`probes` gives sets of inputs at different sizes, of which the model must take one."""
     result = Packed(source)
     if any(_name_of(node) in (*recurrent.KINDS, *attention.KINDS) for node in _outer(source)):
-        _Packer(prepare(source), probes, result).run()
+        model = normalised(source, keeps=lambda f: f.domain.startswith("onnxseq."))
+        passes.CommonSubexpressionEliminationPass()(model)
+        drop_unused(model)
+        _Packer(model, probes, result).run()
     return result
 
 
@@ -86,7 +90,7 @@ class _Packer:
         facts = Facts(self.model, probes)
         ranks = [None if (s := facts.shape(y)) is None else len(s) for y in self.graph.outputs]
         found: list[attention.Found] = []
-        with editing(self.model) as op:
+        with editing(self.model, "pack") as op:
             finder = attention.Finder(op, facts)
             for node in (node for node in candidates if kind(node) in attention.KINDS):
                 with self._or_leave(node):
@@ -103,7 +107,7 @@ class _Packer:
             with self._or_leave(node):
                 recurrences.append(recurrent.Recurrence(node, facts))
         self._pack_all([*self._by_mask(found, facts), *_by_lengths(recurrences, facts)], facts)
-        with editing(self.model) as op:
+        with editing(self.model, "pack") as op:
             for entry in (entry for entry in recurrences if entry.lengths is None):
                 with self._or_leave(entry.node):
                     entry.run_whole_rows(op)
@@ -164,7 +168,7 @@ class _Packer:
             for y in self.graph.outputs:
                 if {BATCH, STEPS} <= set(layout := region.layouts.get(y, ())):
                     self.result.outputs[str(y.name)] = layout
-            with editing(self.model) as op:
+            with editing(self.model, "pack") as op:
                 rewriter = Rewriter(op, region, f"{_SYMBOL}{number}")
                 rewriter.run()
             drop_unused(

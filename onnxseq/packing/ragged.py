@@ -29,7 +29,7 @@ def make_ragged(packed: Packed) -> onnx.ModelProto:
         raise Error("ragged inputs need a model that packs, by one mask or one input of lengths")
     model = ir.from_proto(packed.model)
     graph, ports = model.graph, []
-    with editing(model) as op:
+    with editing(model, "pack") as op:
         lengths = None
         for old in [x for x in graph.inputs if x.name in inputs]:
             order = _order(inputs[str(old.name)], rank(old))

@@ -6,8 +6,9 @@ import onnx_ir as ir
 
 from onnxseq.analysis.facts import Facts, fixed
 from onnxseq.analysis.layout import BATCH, STEPS, Axis
+from onnxseq.errors import Left
 from onnxseq.graph.building import FLOAT, Op
-from onnxseq.model.editor import Left, copy_of, take_over
+from onnxseq.model.editor import take_over
 from onnxseq.model.nodes import is_used, kind, operands
 from onnxseq.ops.rnn import standard
 from onnxseq.packing.frame import Frame
@@ -60,14 +61,3 @@ class Recurrence:
         facts, (_, *weights, _, h, c) = self.facts, operands(self.node, 7)
         states = [None if s is None or facts.is_zero(s) else s for s in (h, c)]
         return [value and facts.view(op, value) for value in (*weights, *states)]
-
-
-def make_time_major(op: Op, node: ir.Node) -> None:
-    """Rewrites a node with `layout=1`, which onnxruntime refuses."""
-    inputs = [
-        op.Transpose(x, perm=[1, 0, 2]) if x is not None and i in (0, 5, 6) else x
-        for i, x in enumerate(node.inputs)
-    ]
-    outputs = copy_of(op, node, inputs, {"layout": 0})
-    for i, (old, new) in enumerate(zip(node.outputs, outputs, strict=True)):
-        take_over(op, old, op.Transpose(new, perm=[1, 0, 2] if i else [2, 0, 1, 3]))

@@ -10,10 +10,10 @@ import numpy as np
 import onnx
 import onnx_ir as ir
 
-from onnxseq.errors import Error
+from onnxseq.errors import Error, Left
 from onnxseq.graph.building import FLOAT, INT64, Op, shaped
 from onnxseq.graph.emit import emit, inline_bodies, tidy
-from onnxseq.model.editor import Left, editing, take_over
+from onnxseq.model.editor import editing, take_over
 from onnxseq.model.nodes import describe, kind, needed, operands
 from onnxseq.model.operators import operator_of
 from onnxseq.ops import rnn
@@ -31,7 +31,7 @@ def to_int8(
     `unpacked` are the nodes that `pack` left, with its reasons.
     """
     model, left, changed = ir.from_proto(source), [], False
-    with editing(model) as op:
+    with editing(model, "int8") as op:
         stored: dict[ir.Value, list[ir.Value]] = {}  # Shared weights stay shared.
         for node in list(model.graph):
             operator = operator_of(node, model.opset_imports)

@@ -8,8 +8,8 @@ from __future__ import annotations
 import numpy as np
 import onnx_ir as ir
 
-from onnxseq.autodiff.extension import extending, replace
 from onnxseq.graph.building import FLOAT, Op, cast, constant, count_to, dtype_of, reshape_like
+from onnxseq.model.editor import editing, replace
 
 _UINT64 = ir.DataType.UINT64
 _BITS = 24  # of a uniform draw, which is what float32 holds
@@ -21,7 +21,7 @@ def activate(model: ir.Model, step: ir.Value, seed: int) -> None:
     for node, key in zip(nodes, keys, strict=True):
         x, ratio, *_ = (*node.inputs, None)
         assert x is not None
-        with extending(model, "dropout", before=node) as op:
+        with editing(model, "dropout", before=node) as op:
             ratio = constant(op, 0.5, FLOAT) if ratio is None else cast(op, ratio, FLOAT)
             stream = _mix(op, op.Add(op.Cast(step, to=_UINT64), constant(op, key, _UINT64)))
             draws = _mix(op, op.Add(op.Cast(count_to(op, op.Size(x)), to=_UINT64), stream))
@@ -29,7 +29,7 @@ def activate(model: ir.Model, step: ir.Value, seed: int) -> None:
             kept = reshape_like(op, op.GreaterOrEqual(top, op.Mul(ratio, 2.0**_BITS)), x)
             scale = cast(op, op.Reciprocal(op.Sub(1.0, ratio)), dtype_of(x))
             y = op.Where(kept, op.Mul(x, scale), 0.0)
-        replace(node, [y, kept])
+            replace(op, node, [y, kept])
 
 
 def _mix(op: Op, z: ir.Value) -> ir.Value:

@@ -9,7 +9,6 @@ from typing import Any, NamedTuple
 import onnx_ir as ir
 from onnx_ir import Value
 
-from onnxseq.autodiff.extension import claim
 from onnxseq.autodiff.prepare import prepare
 from onnxseq.errors import Error
 from onnxseq.graph import checks
@@ -26,6 +25,7 @@ from onnxseq.graph.building import (
     size,
     vector,
 )
+from onnxseq.model.editor import claim
 from onnxseq.model.reading import ModelSource, read_model
 from onnxseq.model.signature import Port
 from onnxseq.training.logits import logits_of

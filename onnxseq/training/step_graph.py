@@ -13,7 +13,6 @@ import numpy as np
 import onnx
 import onnx_ir as ir
 
-from onnxseq.autodiff.extension import claim, extending
 from onnxseq.autodiff.prepare import for_backward, prepare
 from onnxseq.autodiff.sweep import backward
 from onnxseq.autodiff.weights import weights_of
@@ -22,6 +21,7 @@ from onnxseq.graph import checks
 from onnxseq.graph.building import FLOAT, INT64, Op, constant, shaped, zeros_like
 from onnxseq.graph.emit import tidy
 from onnxseq.model import signature
+from onnxseq.model.editor import claim, editing
 from onnxseq.model.reading import ModelSource
 from onnxseq.model.signature import Port, Signature, leaves
 from onnxseq.training import dropout, losses
@@ -63,7 +63,7 @@ def step_graph(source: onnx.ModelProto, recipe: Recipe) -> StepGraph:
 
     state: dict[str, np.ndarray] = {STEP: np.zeros((), np.int64)}
     rate, inputs = ir.val(RATE, FLOAT, []), [step]
-    with extending(model, "step") as op:
+    with editing(model, "step") as op:
         grads = backward(op, path, {loss: constant(op, 1, FLOAT)})
         gradients = [grads[w] if w in grads else zeros_like(op, w) for w in weights]
         results = [op.Add(step, 1)]
@@ -106,7 +106,7 @@ def _with_loss(
     """Makes the loss and its count the only outputs. Returns the model's own weights too."""
     graph, calls = model.graph, Signature.of(source)
     candidates = weights_of(model, graph.outputs)
-    with extending(model, "loss") as op:
+    with editing(model, "loss") as op:
         scope = losses.Scope(op, graph, _judged(calls, recipe.output))
         if not isinstance(recipe.loss, str) or recipe.loss not in losses.BUILT_IN:
             loss = losses.own_graph(scope, recipe.loss)

@@ -1,0 +1,56 @@
+"""The one form in which `pack`, `grad` and `VariableLength` read other people's models."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+import onnx
+import onnx_ir as ir
+from onnx_ir.passes import common as passes
+
+from onnxseq.errors import Error
+from onnxseq.graph.building import IR_VERSION, OPSET
+from onnxseq.model.editor import copy_of, editing, replace
+from onnxseq.model.nodes import attribute, kind
+from onnxseq.model.opset import at_our_opset
+from onnxseq.ops.rnn.standard import CELLS
+
+
+def normalised(source: onnx.ModelProto, keeps: Callable[[ir.Function], bool]) -> ir.Model:
+    """A sorted copy at our opset or later, with time-major recurrences.
+
+    Calls are inlined, but for those of the functions that it `keeps`.
+    """
+    try:
+        model = ir.from_proto(source)
+        if "ai.onnx" in model.opset_imports:
+            model.opset_imports[""] = model.opset_imports.pop("ai.onnx")
+        if model.functions:
+            passes.InlinePass(lambda function: not keeps(function))(model)
+            passes.RemoveUnusedFunctionsPass()(model)
+        if source.ir_version < 4:  # It had to list its weights as inputs.
+            passes.RemoveInitializersFromInputsPass()(model)
+        model.ir_version = max(model.ir_version, IR_VERSION)
+        model.graph.sort()
+        if model.opset_imports.setdefault("", OPSET) < OPSET:
+            model = ir.from_proto(at_our_opset(ir.to_proto(model)))
+    except Error:
+        raise
+    except Exception as error:
+        raise Error(f"the model is malformed: {error.__cause__ or error}") from error
+    for node in list(model.graph):
+        if kind(node) in CELLS and attribute(node, "layout"):
+            _make_time_major(model, node)
+    return model
+
+
+def _make_time_major(model: ir.Model, node: ir.Node) -> None:
+    """onnxruntime refuses `layout=1`."""
+    with editing(model, "time_major", before=node) as op:
+        inputs = [
+            op.Transpose(x, perm=[1, 0, 2]) if x is not None and i in (0, 5, 6) else x
+            for i, x in enumerate(node.inputs)
+        ]
+        y, *finals = copy_of(op, node, inputs, {"layout": 0})
+        finals = [op.Transpose(final, perm=[1, 0, 2]) for final in finals]
+        replace(op, node, [op.Transpose(y, perm=[2, 0, 1, 3]), *finals])
