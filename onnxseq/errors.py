@@ -2,7 +2,13 @@
 
 
 class Error(Exception):
-    """The base of every error that onnxseq raises on purpose."""
+    """The base of every error that onnxseq raises on purpose.
+
+    Each argument is one line of the message. A newline within one, as in a file's name, is escaped.
+    """
+
+    def __str__(self) -> str:
+        return "\n".join(map(printable, self.args))
 
 
 class InputError(Error, ValueError):

@@ -79,7 +79,7 @@ def _verify(
             reference = reference or _Recorded(fed_truth, cases)
             validator.reference = reference
         if not (report := validator.run(cases)).ok:
-            raise CheckFailed(f"the model failed its check:\n{report}")
+            raise CheckFailed("the model failed its check:", *str(report).splitlines())
         del validator
         if held:
             gc.collect()

@@ -28,6 +28,6 @@ def grad(
     if path is not None:
         validator = Validator(result, forward=source)
         if not (report := validator.run(validator.generated())).ok:
-            raise CheckFailed(f"the gradient model failed its check:\n{report}")
+            raise CheckFailed("the gradient model failed its check:", *str(report).splitlines())
         write_model(result, path)
     return result

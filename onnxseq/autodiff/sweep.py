@@ -71,8 +71,7 @@ def backward(op: Op, path: Path, seeds: Mapping[ir.Value, ir.Value]) -> dict[ir.
                 grads[x] = op.Add(grads[x], dx) if x in grads else dx
                 grads[x].shape = x.shape
     if refused:
-        lines = "\n".join(reversed(refused))
-        raise Error(f"cannot differentiate {len(refused)} node(s):\n{lines}")
+        raise Error(f"cannot differentiate {len(refused)} node(s):", *reversed(refused))
     return grads
 
 

@@ -59,7 +59,7 @@ def verify(model: onnx.ModelProto, args: tuple[Any, ...] | None, truth: onnx.Mod
     given = [] if args is None else [validator.given(args)]
     report = validator.run([*given, *validator.generated()])
     if not report.ok:
-        raise CheckFailed(f"the model failed its check:\n{report}")
+        raise CheckFailed("the model failed its check:", *str(report).splitlines())
 
 
 class Validator:

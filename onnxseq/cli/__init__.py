@@ -1,57 +1,32 @@
-"""The command line. Exit 0 is fine, 1 is a failed check, and 2 is bad input."""
+"""The command line. This file imports nothing slow, so that Ctrl-C is answered from the start."""
 
-from __future__ import annotations
-
-import argparse
 import os
-import sys
-from collections.abc import Sequence
+import signal
+import threading
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 
-from onnxseq import __version__
-from onnxseq.cli import bench, export, grad, info, pack, run, validate
-from onnxseq.errors import CheckFailed, Error, printable
-
-COMMANDS = {
-    "export": export,
-    "pack": pack,
-    "grad": grad,
-    "run": run,
-    "validate": validate,
-    "bench": bench,
-    "info": info,
-}
+_INTERRUPTED = 130
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    parser = argparse.ArgumentParser(
-        prog="onnxseq",
-        description="Variable-length sequences for ONNX, without paying for padding.",
-    )
-    parser.add_argument("--version", action="version", version=f"onnxseq {__version__}")
-    commands = parser.add_subparsers(dest="command", required=True, metavar="command")
-    for name, module in COMMANDS.items():
-        summary = (module.__doc__ or "").partition("\n")[0]
-        command = commands.add_parser(name, help=summary, description=module.__doc__)
-        module.add_arguments(command)
-        command.add_argument("--json", action="store_true", help="print JSON, for scripts")
-    options = parser.parse_args(argv)
     try:
-        status = COMMANDS[options.command].main(options)
-        sys.stdout.flush()
-    except Error as error:
-        message = "\n".join(map(printable, str(error).split("\n")))
-        print(f"onnxseq {options.command}: {message}", file=sys.stderr)
-        return 1 if isinstance(error, CheckFailed) else 2
-    except MemoryError:
-        print(f"onnxseq {options.command}: out of memory", file=sys.stderr)
-        return 2
-    except BrokenPipeError:
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # Python flushes it at exit.
-        return 141
-    except OSError as error:
-        cause = f"{error.filename}: {error.strerror}" if error.filename else error
-        print(f"onnxseq {options.command}: {printable(cause)}", file=sys.stderr)
-        return 2
+        with _exiting_on_interrupt():
+            from onnxseq.cli.commands import dispatch
+        return dispatch(argv)
     except KeyboardInterrupt:
-        return 130
-    return status
+        return _INTERRUPTED
+
+
+@contextmanager
+def _exiting_on_interrupt() -> Iterator[None]:
+    """A module that is loading may swallow a KeyboardInterrupt, or make another error of it."""
+    is_ours = signal.getsignal(signal.SIGINT) is signal.default_int_handler
+    if not is_ours or threading.current_thread() is not threading.main_thread():
+        yield
+        return
+    signal.signal(signal.SIGINT, lambda *_: os._exit(_INTERRUPTED))
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGINT, signal.default_int_handler)

@@ -9,7 +9,9 @@ from typing import Any
 
 from tqdm import tqdm
 
-from onnxseq.errors import Error
+from onnxseq.convert.saved.files import is_saved_model
+from onnxseq.files import refuse_to_overwrite
+from onnxseq.model.reading import model_files, read_model
 from onnxseq.runtime.runner import BACKENDS
 
 
@@ -45,8 +47,11 @@ def show(options: argparse.Namespace, facts: Any, text: str) -> None:
     print(json.dumps(facts, indent=2) if options.json else text)
 
 
-def refuse_to_overwrite(output: str | None, *inputs: str | None) -> None:
-    for given in inputs:
-        both_exist = output and given and Path(output).is_file() and Path(given).is_file()
-        if both_exist and Path(str(output)).samefile(str(given)):
-            raise Error(f"the output would replace the input {given}")
+def protect_inputs(output: str | None, model: str, *others: str | None) -> None:
+    """Before any work, refuses an `output` that is an input or holds the model's weights."""
+    refuse_to_overwrite(output, model, *others)
+    if output and Path(model).is_file() and not is_saved_model(model):
+        files = model_files(model, read_model(model, external_data=False))
+        refuse_to_overwrite(output, *files, weights_of=model)
+        if files[1:]:  # Then the output's weights go beside it too.
+            refuse_to_overwrite(f"{output}.data", model, *others)

@@ -11,8 +11,8 @@ import onnx
 
 from onnxseq.datasets.sample import first_rows
 from onnxseq.errors import Error
+from onnxseq.files import read_arrays
 from onnxseq.model.signature import Port, Signature, leaves
-from onnxseq.npz import read_arrays
 from onnxseq.ragged import Ragged
 
 

@@ -10,8 +10,8 @@ import numpy as np
 
 from onnxseq.analysis.inputs import MAX_ELEMENTS
 from onnxseq.errors import Error
+from onnxseq.files import read_arrays
 from onnxseq.model.signature import LENGTHS_SUFFIX, MAX_TABLE_DEPTH
-from onnxseq.npz import read_arrays
 from onnxseq.ragged import Ragged
 
 _SHAPE = re.compile(r"(?:(float32|float64|int32|int64):)?(\d{1,9}(?:x\d{1,9}){0,15})")

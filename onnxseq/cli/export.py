@@ -44,7 +44,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def main(options: argparse.Namespace) -> int:
-    common.refuse_to_overwrite(options.output, options.source, options.input, options.weights)
+    common.protect_inputs(options.output, options.source, options.input, options.weights)
     source, args, kwargs = options.source, None, None
     if re.fullmatch(r"[\w.]+:[\w.]+", source) and not Path(source).exists():
         if options.input or options.shape:

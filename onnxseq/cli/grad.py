@@ -23,7 +23,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def main(options: argparse.Namespace) -> int:
-    common.refuse_to_overwrite(options.output, options.model)
+    common.protect_inputs(options.output, options.model)
     ports = GradientPorts.of(grad(options.model, options.wrt, options.output))
     assert ports is not None
     inputs, outputs = ([name + SUFFIX for name in names] for names in ports)

@@ -22,7 +22,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def main(options: argparse.Namespace) -> int:
-    common.refuse_to_overwrite(options.output, options.model, options.inputs)
+    common.protect_inputs(options.output, options.model, options.inputs)
     sample = None
     if options.inputs is not None:
         model = read_model(options.model, external_data=False)

@@ -16,7 +16,7 @@ from typing import Any
 from tqdm import tqdm
 
 from onnxseq.cli import common, datafiles
-from onnxseq.datasets.job import Executor, run_job
+from onnxseq.datasets.job import Executor, protect_inputs, run_job
 from onnxseq.datasets.one_batch import run_one_batch
 from onnxseq.datasets.outputs import POOLS
 from onnxseq.datasets.plan import BATCH_STEPS, Settings
@@ -65,7 +65,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def main(options: argparse.Namespace) -> int:
     settings = _settings(options)
     output = None if options.output == "-" else options.output
-    common.refuse_to_overwrite(output, options.model, options.tokenizer, *options.inputs)
     where = _where(options)
     batch = next((path for path in options.inputs if datafiles.is_npz(path)), None)
     runner = Runner(options.model, options.backend, options.threads if batch else 1)
@@ -74,6 +73,7 @@ def main(options: argparse.Namespace) -> int:
     if batch:
         if options.inputs[1:] or settings != Settings() or options.ray or options.skip_bad_rows:
             raise Error(f"{batch} is one batch: it goes with no other input, and no flag for rows")
+        protect_inputs(output, runner, batch)
         run_one_batch(runner, datafiles.read_npz(batch, runner.signature), output)
     else:
         with _Progress() as progress:
@@ -81,9 +81,7 @@ def main(options: argparse.Namespace) -> int:
             try:
                 summary = run_job(options.model, runner, options.inputs, *arguments)
             except BadRowError as error:
-                raise Error(
-                    f"{printable(error)}\nTo go on past such rows: --skip-bad-rows"
-                ) from None
+                raise Error(error, "To go on past such rows: --skip-bad-rows") from None
             if not summary.rows:
                 progress.note(f"warning: {', '.join(options.inputs)} has no rows")
         bad_rows = [

@@ -15,8 +15,8 @@ from onnxseq.datasets.cells import Cells
 from onnxseq.datasets.chunks import Chunk
 from onnxseq.datasets.lines import join_objects
 from onnxseq.errors import Error
+from onnxseq.files import write_arrays
 from onnxseq.model.signature import LENGTHS_SUFFIX
-from onnxseq.npz import read_arrays, write_arrays
 
 Replay = Callable[[], Iterable[bytes]]
 
@@ -77,7 +77,7 @@ class Npz:
         return content.getvalue()
 
     def write(self, file: BinaryIO, parts: Iterable[bytes], replay: Replay) -> None:
-        chunks, arrays = [read_arrays(io.BytesIO(part)) for part in parts], {}
+        chunks, arrays = [dict(np.load(io.BytesIO(part))) for part in parts], {}
         for name in chunks[0]:
             filled = [chunk[name] for chunk in chunks if len(chunk.get(name, ()))]
             try:

@@ -18,7 +18,7 @@ from typing import Protocol
 
 from onnxseq.datasets.chunks import BadRow, Chunk
 from onnxseq.datasets.formats import Format, JsonLines, Npz
-from onnxseq.datasets.journal import Journal
+from onnxseq.datasets.journal import Journal, journal_path
 from onnxseq.datasets.parquet_output import Parquet
 from onnxseq.datasets.plan import Plan, Settings, make_plan
 from onnxseq.datasets.scoring import BadRowError, Part, Scorer
@@ -32,7 +32,7 @@ from onnxseq.datasets.sources import (
     total_rows,
 )
 from onnxseq.errors import Error
-from onnxseq.files import atomic_write, stamp
+from onnxseq.files import atomic_write, is_device, refuse_to_overwrite, stamp
 from onnxseq.model.reading import read_model
 from onnxseq.runtime.runner import Runner
 
@@ -88,7 +88,8 @@ def run_job(
     """Without `output`, JSON Lines are printed. `where` is Ray, or a number of threads."""
     form = format_for(output, with_nulls=skip_bad_rows)
     sources = find_sources(inputs, bool(settings.tokenizer), listener.note)
-    _check_output(output, form, [*inputs, *(source.path for source in sources)], skip_bad_rows)
+    _check_output(output, form, inputs, skip_bad_rows)
+    protect_inputs(output, runner, settings.tokenizer, *(source.path for source in sources))
     streams = any(source.is_stream for source in sources)
     if streams and not isinstance(where, int):
         raise Error("--ray reads files, not standard input or a pipe")
@@ -121,20 +122,28 @@ def run_job(
         return _reporting(where(task, runner), listener)
 
     with ExitStack() as stack:
-        if output is None or _is_device(output):
+        if output is None or is_device(output):
             file = stack.enter_context(atomic_write(output)) if output else sys.stdout.buffer
             form.write(file, tally(stack.enter_context(closing(new_parts(0)))), tuple)
         else:
             journal = stack.enter_context(_journal(output, job, not streams, listener))
             summary.resumed_rows = journal.rows
             fresh = stack.enter_context(closing(new_parts(journal.parts)))
-            with atomic_write(output, locked=True) as file:
+            with atomic_write(output) as file:
                 parts = chain(journal.replay(), _remembering(fresh, journal))
                 form.write(file, tally(parts), lambda: (p.content for p in journal.replay()))
     if summary.cut_texts and plan.tokenizer:
         most = plan.tokenizer.most
         listener.note(f"cut {summary.cut_texts:,} text(s) to {most} tokens: see --max-tokens")
     return summary
+
+
+def protect_inputs(output: str | None, runner: Runner, *inputs: str | None) -> None:
+    """Neither the output nor its journal may be an input, or a file of the model."""
+    model, *weights = (path for path, *_ in runner.stamps)
+    for target in (output, journal_path(output)) if output else ():
+        refuse_to_overwrite(target, model, *inputs)
+        refuse_to_overwrite(target, *weights, weights_of=model)
 
 
 def format_for(output: str | None, with_nulls: bool = False) -> Format:
@@ -217,18 +226,16 @@ def _identity(runner: Runner, sources: Sequence[Source], settings: Settings) -> 
     return hashlib.sha256(ascii(facts).encode()).hexdigest()
 
 
-def _is_device(path: str) -> bool:
-    return Path(path).exists() and not Path(path).is_file()
-
-
-def _check_output(output: str | None, form: Format, inputs: list[str], skip_bad_rows: bool) -> None:
+def _check_output(
+    output: str | None, form: Format, inputs: Sequence[str], skip_bad_rows: bool
+) -> None:
     if output is None:
         return
     with suppress(FileNotFoundError):
         Path(output).stat()  # From Python 3.14, `is_dir` hides a name that is too long.
     if Path(output).is_dir() or output.endswith(os.sep):
         raise Error(f"cannot write {output}: expected a file's name, got a folder's")
-    if isinstance(form, Parquet) and _is_device(output):
+    if isinstance(form, Parquet) and is_device(output):
         raise Error(f"cannot write {output}: Parquet needs a file, not a pipe")
     if isinstance(form, Npz) and skip_bad_rows:
         raise Error("an .npz file has no nulls for skipped rows: write Parquet or JSON Lines")
@@ -236,5 +243,3 @@ def _check_output(output: str | None, form: Format, inputs: list[str], skip_bad_
     for given in (Path(path) for path in inputs if path != "-"):
         if given.is_dir() and target.is_relative_to(given.resolve()):
             raise Error(f"the output would be inside the input {given}, and be read the next time")
-        if target.is_file() and target.samefile(given):
-            raise Error(f"the output would replace the input {given}")

@@ -14,6 +14,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from filelock import lock_descriptor
+
 from onnxseq.datasets.chunks import BadRow
 from onnxseq.datasets.scoring import Part
 from onnxseq.errors import Error
@@ -22,11 +24,15 @@ from onnxseq.files import hidden_beside
 _HEADER = struct.Struct("<IQQ")
 
 
+def journal_path(output: str) -> Path:
+    return hidden_beside(Path(os.path.realpath(output)), "resume")
+
+
 class Journal:
     """While it is open, no other job can write the same output."""
 
     def __init__(self, output: str, job: str) -> None:
-        self.path = hidden_beside(Path(output).resolve(), "resume")
+        self.path = journal_path(output)
         self._output = output
         try:
             self._descriptor = self._lock()
@@ -66,18 +72,14 @@ class Journal:
         os.close(self._descriptor)
 
     def _lock(self) -> int:
-        try:
-            import fcntl
-        except ImportError:
-            raise Error("-o needs file locks, which this system lacks: print the rows") from None
+        if os.name != "posix":  # The journal is removed while it is open and locked.
+            raise Error("-o needs POSIX file locks, which this system lacks: print the rows")
         while True:
             # It holds the data, which may be private, whoever may read the folder.
             descriptor = os.open(self.path, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o600)
-            try:
-                fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            except BlockingIOError:
+            if not lock_descriptor(descriptor, blocking=False):
                 os.close(descriptor)
-                raise Error(f"another job is writing {self._output}") from None
+                raise Error(f"another job is writing {self._output}")
             if os.fstat(descriptor).st_nlink:
                 return descriptor
             os.close(descriptor)  # A job that has just finished removed it.

@@ -14,9 +14,8 @@ from onnxseq.datasets.formats import Npz, Scored
 from onnxseq.datasets.job import format_for
 from onnxseq.datasets.lines import Lines
 from onnxseq.errors import Error
-from onnxseq.files import atomic_write
+from onnxseq.files import atomic_write, write_arrays
 from onnxseq.model.signature import Port, leaves
-from onnxseq.npz import write_arrays
 from onnxseq.runtime.feeds import flatten
 from onnxseq.runtime.runner import Runner
 

@@ -9,8 +9,7 @@ from dataclasses import asdict, dataclass, field
 import numpy as np
 
 from onnxseq.errors import Error
-from onnxseq.files import PathLike, atomic_write
-from onnxseq.npz import read_arrays, write_arrays
+from onnxseq.files import PathLike, atomic_write, read_arrays, write_arrays
 from onnxseq.ragged import describe
 
 FORMAT, VERSION = "onnxseq checkpoint", 1

@@ -210,3 +210,50 @@ def test_export_from_a_factory_then_inline(tagger, cli, tmp_path):
     assert onnx.load("made.onnx").functions
     assert not onnx.load("plain.onnx").functions
     assert cli("run plain.onnx in.jsonl") == LINES.replace("[", '{"y": [').replace("]", "]}")
+
+
+@pytest.mark.parametrize(
+    "command",
+    [
+        "run odd.onnx a@b",
+        "run odd.onnx in.jsonl --column a@b=c",
+        "run odd.onnx in.jsonl -o a@b/out",
+        "run odd.onnx in.npz",
+        "grad odd.onnx -o out.onnx --wrt a@bc",
+        "validate a@b",
+        "info --a@b",
+        "run odd.onnx in.jsonl --t=a@b",
+    ],
+)
+def test_a_name_cannot_add_a_line_to_an_error(command, tagger, capsys):
+    odd = "\n\x1b[2J"
+    model = parse("g (float[N] x) => (float[N] y) { y = Neg(x) }")
+    model.graph.input[0].name = model.graph.node[0].input[0] = f"a{odd}b"
+    onnx.save(model, "odd.onnx")
+    np.savez("in.npz", other=[1])
+    with pytest.raises(SystemExit, match="2"):
+        sys.exit(main([word.replace("@", odd) for word in command.split()]))
+    said = capsys.readouterr().err
+    assert r"a\n\x1b[2Jb" in said.splitlines()[-1] and "\x1b[2J" not in said
+
+
+@pytest.mark.parametrize(
+    ("command", "weights"),
+    [
+        ("run w.onnx in.jsonl -o w.data", "w.data"),
+        ("run w.onnx in.jsonl -o link", "w.data"),
+        ("run w.onnx in.npz -o w.data", "w.data"),
+        ("run w.onnx in.jsonl -o out", ".out.resume"),
+        ("grad w.onnx -o w.data", "w.data"),
+        ("grad w.onnx -o out", ".out.part"),
+        ("export w.onnx --inline -o link", "w.data"),
+        ("pack w.onnx -o w", "w.data"),
+    ],
+)
+def test_no_output_replaces_the_models_weights(command, weights, tagger, cli):
+    model = parse("g (float[N] x) => (float[N] y) { y = Mul(x, w) }", w=np.float32([2]))
+    onnx.save(model, "w.onnx", save_as_external_data=True, location=weights, size_threshold=0)
+    np.savez("in.npz", x=np.float32([1]))
+    Path("link").symlink_to(weights)
+    assert "holds the weights of" in cli(command, status=2)
+    assert Path(weights).read_bytes() == np.float32([2]).tobytes()

@@ -11,7 +11,7 @@ from onnxseq.convert.bigdl.storages import MAGIC as WEIGHT_FILE
 from onnxseq.convert.saved.module import Damaged, Saved
 from onnxseq.convert.torch7 import modules as torch7
 from onnxseq.convert.torch7 import reader
-from onnxseq.errors import Error, printable
+from onnxseq.errors import Error
 from onnxseq.files import PathLike
 
 _HEAD = 2**16
@@ -51,7 +51,7 @@ def load(path: PathLike, weights: PathLike | None = None) -> Saved:
             raise Damaged("it is a Torch7 file, and only BigDL has a separate weight file")
         return torch7.load(_read(path))
     except Damaged as damage:
-        raise Error(printable(f"cannot read {path}: {damage}")) from None
+        raise Error(f"cannot read {path}: {damage}") from None
 
 
 def _read(path: PathLike, count: int = -1) -> bytes:

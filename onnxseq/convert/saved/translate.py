@@ -11,7 +11,7 @@ from onnxseq.convert.saved.module import Saved
 from onnxseq.convert.saved.site import Build, Rule, Site, Slices, shared
 from onnxseq.convert.saved.weights import Weights
 from onnxseq.convert.torch7 import layers, recurrent, sequences
-from onnxseq.errors import Error, InputError, printable
+from onnxseq.errors import Error, InputError
 from onnxseq.graph.building import dims
 from onnxseq.nn.build import Built, build
 from onnxseq.nn.flow import Flow, Tree, flows
@@ -48,9 +48,9 @@ def translate(saved: Saved, name: str, args: Any, hold_back: int | None) -> Tran
         for kind, places in unknown.items():
             more = f" and {extra} more" if (extra := len(places) - _PLACES_SHOWN) > 0 else ""
             lines.append(f"  {kind[:200]} at {', '.join(places[:_PLACES_SHOWN])}{more}")
-        raise Error("\n".join(map(printable, lines)))
+        raise Error(*lines)
     if saved.problem or saved.model is None:
-        raise Error(printable(f"cannot export {name}: {saved.problem}"))
+        raise Error(f"cannot export {name}: {saved.problem}")
     if not isinstance(args, tuple) or not args:
         raise Error(
             f"{name} does not record what its model takes, so give example inputs: "

@@ -1,0 +1,60 @@
+"""Running a command. Exit 0 is fine, 1 is a failed check, and 2 is bad input."""
+
+from __future__ import annotations
+
+import argparse
+import os
+import sys
+from collections.abc import Sequence
+from typing import NoReturn
+
+from onnxseq import __version__
+from onnxseq.cli import bench, export, grad, info, pack, run, validate
+from onnxseq.errors import CheckFailed, Error, printable
+
+COMMANDS = {
+    "export": export,
+    "pack": pack,
+    "grad": grad,
+    "run": run,
+    "validate": validate,
+    "bench": bench,
+    "info": info,
+}
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        super().error(printable(message))
+
+
+def dispatch(argv: Sequence[str] | None) -> int:
+    parser = _Parser(
+        prog="onnxseq",
+        description="Variable-length sequences for ONNX, without paying for padding.",
+    )
+    parser.add_argument("--version", action="version", version=f"onnxseq {__version__}")
+    commands = parser.add_subparsers(dest="command", required=True, metavar="command")
+    for name, module in COMMANDS.items():
+        summary = (module.__doc__ or "").partition("\n")[0]
+        command = commands.add_parser(name, help=summary, description=module.__doc__)
+        module.add_arguments(command)
+        command.add_argument("--json", action="store_true", help="print JSON, for scripts")
+    options = parser.parse_args(argv)
+    try:
+        status = COMMANDS[options.command].main(options)
+        sys.stdout.flush()
+    except Error as error:
+        print(f"onnxseq {options.command}: {error}", file=sys.stderr)
+        return 1 if isinstance(error, CheckFailed) else 2
+    except MemoryError:
+        print(f"onnxseq {options.command}: out of memory", file=sys.stderr)
+        return 2
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # Python flushes it at exit.
+        return 141
+    except OSError as error:
+        cause = f"{error.filename}: {error.strerror}" if error.filename else error
+        print(f"onnxseq {options.command}: {printable(cause)}", file=sys.stderr)
+        return 2
+    return status
