@@ -32,16 +32,18 @@ _LOWEST = float(np.finfo(np.float32).min)
 class Group:
     """Sequences padded to one length, as `[sequences, heads, steps, head size]`."""
 
-    def __init__(self, batch: Batch, members: ir.Value, steps: ir.Value) -> None:
-        op = self.op = batch.op
-        self.batch, self.members = batch, members
-        lengths = op.Unsqueeze(op.Gather(batch.lengths, members), [1, 2])
-        starts = op.Unsqueeze(op.Gather(batch.starts, members), [1, 2])
+    def __init__(self, grouping: Grouping, members: ir.Value, steps: ir.Value) -> None:
+        op = self.op = grouping.op
+        self.grouping, self.members = grouping, members
+        lengths = op.Unsqueeze(op.Gather(grouping.lengths, members), [1, 2])
+        starts = op.Unsqueeze(op.Gather(grouping.starts, members), [1, 2])
         times = count_to(op, steps)
         self.real = op.Less(times, lengths)
         # Padding repeats the sequence's own last step, so that no neighbour's NaN can enter.
         self.steps = op.Add(starts, op.Min(times, op.Sub(lengths, 1)))
-        self.rows = op.Add(op.Mul(self.steps, batch.heads), op.Unsqueeze(batch.each_head, [1]))
+        self.rows = op.Add(
+            op.Mul(self.steps, grouping.heads), op.Unsqueeze(grouping.each_head, [1])
+        )
 
     def take(self, x: ir.Value) -> ir.Value:
         return self.op.Gather(x, self.rows)
@@ -52,7 +54,7 @@ class Group:
         keys = op.Gather(positions, self.steps)
         along = (
             op.Unsqueeze(self.members, [1, 2, 3]),
-            op.Unsqueeze(self.batch.each_head, [1, 2]),
+            op.Unsqueeze(self.grouping.each_head, [1, 2]),
             op.Unsqueeze(keys, [3]),
         )
         index = constant(op, 0, INT64)
@@ -73,11 +75,13 @@ class Group:
             sees = op.Cast(op.Greater(op.ReduceMax(added, [3]), shut), to=FLOAT)
             added = op.Where(op.Greater(sees, 0.0), added, constant(op, _LOWEST, FLOAT))
         added = op.Where(op.Unsqueeze(self.real, [2]), added, shut)
-        scores = op.Mul(op.MatMul(q, flipped(op, k)), self.batch.scale)
+        scores = op.Mul(op.MatMul(q, flipped(op, k)), self.grouping.scale)
         return op.Softmax(op.Add(scores, added), axis=-1), sees
 
 
-class Batch:
+class Grouping:
+    """A ragged batch as two groups, its longer sequences and its shorter ones."""
+
     def __init__(self, op: Op, like: ir.Value, lengths: ir.Value, heads: int) -> None:
         self.op, self.like, self.lengths, self.heads = op, like, lengths, heads
         self.starts = segments.starts_of(op, lengths)
@@ -117,7 +121,7 @@ class Batch:
         return self.op.Reshape(x, vector(self.op, -1, self.head_size))
 
     def join(self, parts: Sequence[ir.Value]) -> ir.Value:
-        """The groups' results as a ragged batch."""
+        """The groups' results as a ragged grouping."""
         op = self.op
         rows = op.Gather(op.Concat(*map(self.by_head, parts), axis=0), self._slots)
         return reshape(op, rows, op.Shape(self.like), dims(self.like))
@@ -128,28 +132,28 @@ def flipped(op: Op, x: ir.Value) -> ir.Value:
 
 
 def forward(
-    batch: Batch, qkv: Sequence[ir.Value], bias: ir.Value | None, positions: ir.Value | None
+    grouping: Grouping, qkv: Sequence[ir.Value], bias: ir.Value | None, positions: ir.Value | None
 ) -> ir.Value:
-    op, parts, rows = batch.op, [], [batch.by_head(x) for x in qkv]
-    for group in batch.groups:
+    op, parts, rows = grouping.op, [], [grouping.by_head(x) for x in qkv]
+    for group in grouping.groups:
         q, k, v = map(group.take, rows)
         weights, sees = group.weights(q, k, bias, positions)
         mixed = op.MatMul(weights, v)
         parts.append(mixed if sees is None else op.Mul(mixed, sees))
-    return batch.join(parts)
+    return grouping.join(parts)
 
 
 def backward(
-    batch: Batch,
+    grouping: Grouping,
     dy: ir.Value,
     qkv: Sequence[ir.Value],
     bias: ir.Value | None,
     positions: ir.Value | None,
     of_bias: bool,
 ) -> ir.Value | tuple[ir.Value, ...]:
-    op, parts, rows = batch.op, [], [batch.by_head(x) for x in (dy, *qkv)]
+    op, parts, rows = grouping.op, [], [grouping.by_head(x) for x in (dy, *qkv)]
     d_bias = None if bias is None else full(op, op.Unsqueeze(op.Size(bias), [0]), 0, FLOAT)
-    for group in batch.groups:
+    for group in grouping.groups:
         d_mixed, q, k, v = map(group.take, rows)
         weights, sees = group.weights(q, k, bias, positions)
         counts = op.Unsqueeze(op.Cast(group.real, to=FLOAT), [3])
@@ -160,7 +164,7 @@ def backward(
             indices = op.Expand(group.bias_indices(bias, positions), op.Shape(d_scores))
             flat = [op.Reshape(x, [-1]) for x in (indices, d_scores)]
             d_bias = op.ScatterElements(d_bias, *flat, reduction="add")
-        scaled = op.Mul(d_scores, batch.scale)
+        scaled = op.Mul(d_scores, grouping.scale)
         parts.append(
             (
                 op.MatMul(scaled, k),
@@ -170,4 +174,4 @@ def backward(
         )
     if of_bias and bias is not None and d_bias is not None:
         return reshape(op, d_bias, op.Shape(bias), dims(bias))
-    return tuple(map(batch.join, zip(*parts, strict=True)))
+    return tuple(map(grouping.join, zip(*parts, strict=True)))

@@ -70,7 +70,7 @@ class _Attending(Operator):
                 weights = np.where(top == -np.inf, 0, weights / weights.sum(1, keepdims=True))
                 yield part, weights, scale, where
 
-    def _batch(
+    def _grouping(
         self,
         op: Op,
         qkv: Sequence[ir.Value],
@@ -78,7 +78,7 @@ class _Attending(Operator):
         bias: ir.Value | None,
         positions: ir.Value | None,
         dy: ir.Value | None = None,
-    ) -> body.Batch:
+    ) -> body.Grouping:
         q, label = qkv[0], self.label()
         self.expect(all(rank(x) == 2 for x in qkv), _QKV)
         self.expect((bias is None) == (positions is None), _BOTH)
@@ -101,14 +101,14 @@ class _Attending(Operator):
         like = reshape(op, q, shape, dims(q))
         if bias is None or positions is None:
             lengths = checks.checked_lengths(op, like, lengths, label)
-            return body.Batch(op, like, lengths, self.heads)
+            return body.Grouping(op, like, lengths, self.heads)
 
         self.expect(rank(bias) == 4, _BIAS)
         return self._biased(op, like, lengths, bias, positions)
 
     def _biased(
         self, op: Op, like: ir.Value, lengths: ir.Value, bias: ir.Value, positions: ir.Value
-    ) -> body.Batch:
+    ) -> body.Grouping:
         label, steps = self.label(), size(op, bias, 3)
         lengths = checks.checked_lengths(op, positions, lengths, label)
         sizes, whole = op.Shape(bias, end=3), vector(op, size(op, lengths), self.heads, steps)
@@ -117,7 +117,7 @@ class _Attending(Operator):
         within = op.Min(op.Max(positions, 0), op.Sub(steps, 1))
         wrong = checks.differs(op, op.Abs(within), positions)
         lengths = checks.guard(op, lengths, wrong, label, _POSITIONS)
-        return body.Batch(op, like, lengths, self.heads)
+        return body.Grouping(op, like, lengths, self.heads)
 
 
 @operator("onnxseq.attention")
@@ -149,8 +149,8 @@ class Attention(_Attending):
     def lower(
         self, op: Op, q: Any, k: Any, v: Any, lengths: Any, bias: Any = None, positions: Any = None
     ) -> ir.Value:
-        batch = self._batch(op, (q, k, v), lengths, bias, positions)
-        return body.forward(batch, (batch.like, k, v), bias, positions)
+        grouping = self._grouping(op, (q, k, v), lengths, bias, positions)
+        return body.forward(grouping, (grouping.like, k, v), bias, positions)
 
     def vjp(self, op: Op, dy: ir.Value, *inputs: ir.Value) -> tuple[ir.Value | None, ...]:
         shares = (*emit(op, AttentionGrad(self.heads), dy, *inputs), None)
@@ -194,5 +194,5 @@ class AttentionGrad(_Attending):
     def lower(self, op: Op, dy: ir.Value, q: Any, k: Any, v: Any, lengths: Any, *rest: Any) -> Any:
         bias, positions = (*rest, None, None)[:2]
         self.expect(bias is not None or not self.of_bias, "a bias")
-        batch = self._batch(op, (q, k, v), lengths, bias, positions, dy)
-        return body.backward(batch, dy, (batch.like, k, v), bias, positions, self.of_bias)
+        grouping = self._grouping(op, (q, k, v), lengths, bias, positions, dy)
+        return body.backward(grouping, dy, (grouping.like, k, v), bias, positions, self.of_bias)
