@@ -15,7 +15,8 @@ from onnxseq.graph.definition import find
 from onnxseq.model.protos import opsets_of, walk
 from onnxseq.ops.rnn.standard import CELLS
 
-SHUT = -1e4  # The weakest additive mask in use.
+MASK_FILL = -1e4  # The weakest additive mask in use.
+SHUT = MASK_FILL / 2  # A key with a bias this low has no weight, even with a position bias on top.
 
 _AXES = {"Transpose", "Reshape", "Squeeze", "Unsqueeze", "Flatten"}
 # Operators whose first output holds values of their first input.
@@ -33,9 +34,10 @@ _ORDERS: dict[str, Callable[..., Any]] = {
     "Greater": np.greater,
     "GreaterOrEqual": np.greater_equal,
 }
+COMPARISONS: dict[str, Callable[..., Any]] = {**_ORDERS, "Equal": np.equal}
+_LIMITS = {*COMPARISONS, "Min", "Max", "Clip", "Slice", "Div", "Mod"}
 _ARITHMETIC: dict[str, Callable[..., Any]] = {
-    **_ORDERS,
-    "Equal": np.equal,
+    **COMPARISONS,
     "Not": np.logical_not,
     "And": np.logical_and,
     "Or": np.logical_or,
@@ -53,6 +55,8 @@ _KEY_MASKS = {
     "QAttention": 5,
     "EmbedLayerNormalization": 7,
 }
+
+_LEAST_THRESHOLD = 4  # Smaller constants are axes and steps.
 
 Use = tuple[onnx.NodeProto, int]
 Values = dict[str, np.ndarray]
@@ -72,8 +76,10 @@ class Dataflow:
 
     def id_limit(self, name: str) -> int | None:
         """The rows of the smallest table that the input indexes."""
-        tables = (self._table(*use) for use in self._reached(name, _KEEP_IDS))
-        return min((shape[0] for shape in tables if len(shape) > 1), default=None)
+        uses = list(self._reached(name, _KEEP_IDS))
+        tables = (self._table(*use) for use in uses)
+        limits = [shape[0] for shape in tables if len(shape) > 1]
+        return min([*limits, *filter(None, (self._classes(*use) for use in uses))], default=None)
 
     def is_time_major(self, name: str) -> bool:
         """Whether the input reaches a recurrence, perhaps embedded, with its axes as they came."""
@@ -97,16 +103,39 @@ class Dataflow:
                 return True
         return False
 
-    def padding_id(self, name: str) -> int | None:
-        """The id, if any, that the model takes for padding."""
-        tests = (n for n, _ in self._reached(name, _MOVES) if n.op_type in ("Equal", *_ORDERS))
-        compared = [self._scalars[x] for node in tests for x in node.input if x in self._scalars]
-        ids = sorted({int(number) for number in compared if np.isfinite(number)})
-        return next((i for i in ids if self._padding(name, (i, i + 1), False) == i), None)
+    def compared_with(self, name: str) -> int | None:
+        """The largest constant that the input is compared with."""
+        return max(self._compared(name), default=None)
+
+    def shut_ids(self, name: str) -> list[int]:
+        """Those, around the constants that it is compared with, that make the model shut keys."""
+        compared = self._compared(name)
+        near = sorted({i + k for i in compared for k in (-1, 0) if i + k >= 0})
+        plain = max(compared, default=0) + 1
+        found = (self._padding(name, (i, plain), False) for i in near)
+        return [i for i, padding in zip(near, found, strict=True) if padding == i]
+
+    def thresholds(self, most: int) -> list[int]:
+        """The constants up to `most` that a size, or a position, is compared with or cut to."""
+        sizes = {node.output[0] for node in self._nodes if node.op_type in ("Shape", "Size")}
+        found = set()
+        for node in self._nodes:
+            given = [x for x in node.input if x and x not in self._scalars]
+            is_size = bool(given) and sizes.issuperset(given)
+            if is_size:
+                sizes.update(node.output)
+            if node.op_type in _LIMITS and (is_size or node.op_type == "Slice"):
+                found |= {abs(self._scalars[x].item()) for x in node.input if x in self._scalars}
+        return sorted(int(n) for n in found if _LEAST_THRESHOLD <= n < most and n % 1 == 0)
 
     def mask_padding(self, name: str, is_float: bool) -> float | None:
         """The value that stands for padding, if the input is used as a mask."""
         return self._padding(name, (0, 1), is_float)
+
+    def _compared(self, name: str) -> set[int]:
+        tests = (node for node, _ in self._reached(name, _MOVES) if node.op_type in COMPARISONS)
+        numbers = [self._scalars[x] for node in tests for x in node.input if x in self._scalars]
+        return {int(number) for number in numbers if np.isfinite(number)}
 
     def _padding(self, name: str, pair: tuple[int, int], is_float: bool) -> float | None:
         """Works out what each of two values becomes, until one of them shuts something out."""
@@ -128,7 +157,7 @@ class Dataflow:
             elif is_float and node.op_type == "Add" and tuple(values) == pair:
                 later = self._reached(node.output[0], {"Add", "Cast"})
                 if any(user.op_type == "Softmax" for user, _ in later):
-                    return SHUT
+                    return MASK_FILL
             for shut in (values <= SHUT, (values == 0) & is_key_mask):
                 if shut.sum() == 1:
                     return pair[shut.argmax()]
@@ -162,6 +191,15 @@ class Dataflow:
         looks_up = node.op_type == "Gather" and position == 1 and _attribute(node, "axis") == 0
         tensor = self._tensors.get(node.input[0]) if looks_up else None
         return [] if tensor is None else list(tensor.dims)
+
+    def _classes(self, node: onnx.NodeProto, position: int) -> int | None:
+        """How many there are, if this use makes one-hot vectors, as by comparing with them all."""
+        other = node.input[1 - position] if len(node.input) > 1 and position < 2 else ""
+        if node.op_type == "OneHot" and position == 0 and other in self._scalars:
+            return int(self._scalars[other])
+        dims = self._tensors[other].dims if other in self._tensors else [0]
+        is_list = node.op_type == "Equal" and len(dims) > 0 and math.prod(dims) == dims[-1] > 2
+        return dims[-1] if is_list else None
 
     def _reached(self, name: str, through: Collection[str]) -> Iterator[Use]:
         pending, seen = [name], {name}

@@ -1,49 +1,21 @@
-"""Seeded inputs for any model, in the shapes that tend to expose faults."""
+"""The one generator of inputs: seeded, for any model, following what each input is for."""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
 
 import numpy as np
 
-from onnxseq.analysis.roles import Role
+from onnxseq.analysis.roles import COUNTS, DATA, LENGTHS, MASK, Role
 from onnxseq.errors import Error
 from onnxseq.model.signature import Signature
 from onnxseq.runtime.feeds import Feeds
 
-LONG = 200
+_LONG = 200  # steps, which no sentence exceeds
 _INNER = 6  # The size of an axis within each step, such as a sentence's words in a document.
 MAX_ELEMENTS = 2**27
 _WORDS = ("the", "quick", "brown", "fox", "jumps", "over", "a", "lazy", "dog")
-
-
-@dataclass(frozen=True)
-class Case:
-    name: str
-    feeds: Feeds
-    may_be_refused: bool = False  # A window that does not fit it is no fault of the model.
-
-
-def generate_cases(signature: Signature, roles: Sequence[Role]) -> list[Case]:
-    # Other people's models often shrink their time axis, and need some of it to start with.
-    least = signature.ample_sizes.get("steps", 0) if signature.built_here else 32
-    batches = {
-        "mixed lengths": [least + n for n in (5, 2, 9, 3, 7, 2, 4)],
-        "lengths 0 and 1": [1, 0, least + 3, 0, 1],
-        "equal lengths": [least + 6] * 4,
-        "one very long": [least + 2, least + LONG, least + 1],
-        "batch of one": [least + 8],
-    }
-    if signature.built_here:
-        batches |= {"only empty sequences": [0, 0], "empty batch": []}
-    cases: list[Case] = []
-    for seed, (name, lengths) in enumerate(batches.items()):
-        feeds = generate(signature, roles, lengths, seed)
-        if seed == 0 or any(role.batch_axis is not None or role.time_axes() for role in roles):
-            cases.append(Case(name, feeds, may_be_refused=True))
-    return cases
 
 
 def generate(signature: Signature, roles: Sequence[Role], lengths: list[int], seed: int) -> Feeds:
@@ -73,12 +45,12 @@ def generate(signature: Signature, roles: Sequence[Role], lengths: list[int], se
         _check_size(f"input {port.name}", shape)
         if port.ragged:
             feeds[port.lengths] = np.array(lengths, np.int64)
-        if role.kind == "lengths":
+        if role.kind == LENGTHS:
             array = np.resize(fitted, shape)
-        elif role.kind == "counts":
+        elif role.kind == COUNTS:
             array = rng.integers(1, inner + 1, shape)
         else:
-            array = _fill(role, shape, rng)
+            array = fill(role, shape, rng)
         feeds[port.name] = array = np.asarray(array).astype(port.dtype)
         if role.padding is not None:
             rows = role.rows(array)
@@ -86,9 +58,28 @@ def generate(signature: Signature, roles: Sequence[Role], lengths: list[int], se
     return feeds
 
 
+def remasked(roles: Sequence[Role], feeds: Feeds, how: str) -> Feeds | None:
+    """A batch that is padded on the right, padded in another way. None if that changes nothing."""
+    changed = dict(feeds)
+    for role in (role for role in roles if role.padding is not None):
+        changed[role.port.name] = feeds[role.port.name].copy()
+        rows, real = role.rows(changed[role.port.name]), role.real(feeds[role.port.name])
+        if how == "left padding":
+            rows[:] = rows[:, ::-1].copy()
+        elif how == "holes":
+            # The longest row stays whole, for models that count it and expect all the steps.
+            others = np.arange(len(rows)) != real.sum(1).argmax()
+            rows[others | (len(rows) == 1), 1::3] = role.padding
+        elif how == "an empty row":
+            rows[-1] = role.padding
+        elif how == "a soft mask" and role.kind == MASK and rows.dtype.kind == "f":
+            rows[:, 1::3] = 0.4
+    return None if all(np.array_equal(changed[name], feeds[name]) for name in feeds) else changed
+
+
 def _inner_axis(roles: Sequence[Role]) -> tuple[int | None, int]:
     """The axis that an input of counts measures, which is the one after its own, and its size."""
-    axis = next((len(role.port.shape or ()) for role in roles if role.kind == "counts"), None)
+    axis = next((len(role.port.shape or ()) for role in roles if role.kind == COUNTS), None)
     sizes = [size for role in roles if axis for size in (role.port.shape or ())[axis : axis + 1]]
     return axis, min((size for size in sizes if isinstance(size, int)), default=_INNER)
 
@@ -100,19 +91,21 @@ def _batch_symbols(signature: Signature, roles: Sequence[Role]) -> list[int | st
 
 def _fitted(lengths: list[int], roles: Sequence[Role]) -> np.ndarray:
     """The lengths, cut to a time axis whose size is fixed."""
-    data = [role for role in roles if role.kind == "data" and len(role.port.shape or ()) > 1]
+    data = [role for role in roles if role.kind == DATA and len(role.port.shape or ()) > 1]
     if not data or any(role.time_axes() or role.port.ragged for role in data):
         return np.array(lengths, np.int64)
     steps = (data[0].port.shape or ())[0 if data[0].batch_axis == 1 else 1]
-    return np.minimum(np.array(lengths, np.int64), steps if isinstance(steps, int) else LONG)
+    return np.minimum(np.array(lengths, np.int64), steps if isinstance(steps, int) else _LONG)
 
 
-def _fill(role: Role, shape: list[int], rng: np.random.Generator) -> np.ndarray:
+def fill(role: Role, shape: list[int], rng: np.random.Generator) -> np.ndarray:
     """What real steps hold."""
     assert role.port.dtype is not None
     kind = role.port.dtype.kind
-    if role.kind == "mask":
-        return np.full(shape, not role.padding)
+    if role.kind == MASK:
+        return np.full(shape, role.real_value)
+    if role.setting is not None:
+        return np.full(shape, role.setting)
     if kind == "O":
         texts = [" ".join(rng.choice(_WORDS, rng.integers(1, 9))) for _ in range(math.prod(shape))]
         return np.array(texts, object).reshape(shape)
@@ -132,6 +125,6 @@ def _check_size(what: str, shape: list[int]) -> None:
 
 def sentence_lengths(signature: Signature, count: int, seed: int) -> list[int]:
     """Lengths spread like those of English sentences: 12 on average, with a long tail."""
-    _check_size("the batch", [count, LONG])
+    _check_size("the batch", [count, _LONG])
     lengths = np.random.default_rng(seed).gamma(1.3, 9, count).astype(int) + 1
     return np.maximum(lengths, signature.ample_sizes.get("steps", 0)).tolist()

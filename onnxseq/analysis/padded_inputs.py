@@ -7,8 +7,8 @@ from collections.abc import Sequence
 import numpy as np
 import onnx
 
-from onnxseq.analysis.inputs import Case, generate, generate_cases, sentence_lengths
-from onnxseq.analysis.roles import roles_of
+from onnxseq.analysis.cases import Case, Cases
+from onnxseq.analysis.inputs import generate, sentence_lengths
 from onnxseq.model.signature import Signature
 from onnxseq.runtime.feeds import Feeds
 
@@ -20,7 +20,8 @@ _SHORT_PROBES = ([5, 13, 8], [9, 2, 7, 3], [11, 4])
 class PaddedInputs:
     def __init__(self, model: onnx.ModelProto, sample: Feeds | None = None) -> None:
         self.signature, self.sample = Signature.of(model), sample
-        self.roles = roles_of(model, self.signature)
+        self.all = Cases(model)
+        self.roles = self.all.roles
 
     def probes(self) -> list[list[Feeds]]:
         """Sets of runs, the most telling first. The last run of each has holes in its mask."""
@@ -33,10 +34,10 @@ class PaddedInputs:
         return alternatives
 
     def cases(self) -> list[Case]:
-        cases = generate_cases(self.signature, self.roles)
+        cases = self.all.usual()
         if any(role.padding is not None for role in self.roles):
             for name in ("left padding", "holes", "an empty row"):
-                cases.append(Case(name, self._remasked(cases[0].feeds, name), may_be_refused=True))
+                cases.append(Case(name, self._remasked(cases[0].feeds, name), generated=True))
         return cases if self.sample is None else [Case("given inputs", self.sample), *cases]
 
     def typical(self) -> Feeds:

@@ -9,11 +9,17 @@ from dataclasses import dataclass, replace
 import numpy as np
 import onnx
 
-from onnxseq.analysis.dataflow import Dataflow
+from onnxseq.analysis.dataflow import COMPARISONS, SHUT, Dataflow
 from onnxseq.model.signature import Port, Signature, leaves
+
+DATA, MASK, LENGTHS, TYPES, POSITIONS = "data", "mask", "lengths", "types", "positions"
+COUNTS = "counts"  # lengths within each step, such as a sentence's words in a document
 
 _BATCH_NAME = re.compile(r"batch|^(n|b|bs|rows)$", re.IGNORECASE)
 _TIME_NAME = re.compile(r"seq|time|len|step|frame|token|sample|^[tls]$", re.IGNORECASE)
+_RATE_NAME = re.compile(r"^sr$|sampl(e|ing)_?rate", re.IGNORECASE)
+_SAMPLE_RATE = 16000
+_KINDS_BY_NAME = {TYPES: r"(type|segment)_ids$", POSITIONS: r"position_ids$"}
 LENGTHS_NAME = re.compile(r"len(gth)?s?($|_)", re.IGNORECASE)
 
 
@@ -21,28 +27,68 @@ LENGTHS_NAME = re.compile(r"len(gth)?s?($|_)", re.IGNORECASE)
 class Role:
     port: Port
     batch_axis: int | None
-    #: Or "mask", "lengths", or "counts": lengths within each step, such as a sentence's words.
-    kind: str = "data"
+    kind: str = DATA
     id_limit: int | None = None  # the rows of the smallest table that it indexes
     #: What a mask, or ids from which the model makes one, hold at the padding.
     padding: float | None = None
+    #: Whether it also shuts out other ids than `padding`, which is then only the likeliest.
+    is_ambiguous: bool = False
+    setting: int | None = None  # a value that suits a single number, such as a sample rate
 
     def time_axes(self) -> list[int]:
         """The dynamic axes other than the batch."""
         shape = self.port.shape or ()
         return [i for i, d in enumerate(shape) if not isinstance(d, int) and i != self.batch_axis]
 
+    @property
+    def grid(self) -> tuple[int, int]:
+        """The axes of the batch and the steps, of an input that has a `padding`."""
+        first, second = _grid(self.port)
+        return (second, first) if self.batch_axis == second else (first, second)
+
+    @property
+    def real_value(self) -> int:
+        """What a mask holds at real steps."""
+        return int(not self.padding)
+
+    @property
+    def padding_test(self) -> tuple[str, float]:
+        """The comparison that holds at the padding. A soft mask's other values are real."""
+        assert self.padding is not None
+        is_added = self.kind == MASK and self.padding <= SHUT
+        return ("LessOrEqual", SHUT) if is_added else ("Equal", self.padding)
+
     def rows(self, array: np.ndarray) -> np.ndarray:
         """A view as `[batch, steps]`, of an input that has a `padding`."""
-        first, second = _grid(self.port)
-        view = array.squeeze(tuple(i for i in range(array.ndim) if i not in (first, second)))
-        return view.T if self.batch_axis == second else view
+        moved = np.moveaxis(array, self.grid, (0, 1))
+        return moved.squeeze(tuple(range(2, array.ndim)))
+
+    def real(self, array: np.ndarray, steps: int | None = None) -> np.ndarray:
+        """`bool[batch, steps]`: the positions that this input does not mark as padding."""
+        if self.kind == LENGTHS:
+            lengths = array.reshape(-1, 1)
+            return np.arange(lengths.max(initial=0) if steps is None else steps) < lengths
+        test, value = self.padding_test
+        return ~COMPARISONS[test](self.rows(array), value)
 
 
-def roles_of(model: onnx.ModelProto, signature: Signature) -> list[Role]:
-    flow = Dataflow(model)
+def markers_among(roles: Sequence[Role]) -> list[Role]:
+    """The inputs through which the caller marks the padding.
+
+    Ids, or a second mask, may shut keys out for other reasons, so the most explicit ones count.
+    """
+    masks = [role for role in roles if role.kind == MASK]
+    explicit = [role for role in roles if role.kind == LENGTHS]
+    explicit += [role for role in masks if "mask" in role.port.name.lower()]
+    return explicit or masks or [role for role in roles if role.padding is not None]
+
+
+def roles_of(
+    model: onnx.ModelProto, signature: Signature, flow: Dataflow | None = None
+) -> list[Role]:
+    flow = flow or Dataflow(model)
     ports = list(leaves(signature.inputs))
-    roles = [Role(port, None, id_limit=flow.id_limit(port.name)) for port in ports]
+    roles = [Role(port, None, _kind_by_name(port), flow.id_limit(port.name)) for port in ports]
     if signature.built_here or any(port.ragged for port in ports):
         batches = {signature.tensors[p.lengths].shape for p in ports if p.ragged}
         return [
@@ -51,28 +97,44 @@ def roles_of(model: onnx.ModelProto, signature: Signature) -> list[Role]:
         ]
     roles = [_with_kind(role, ports, flow) for role in roles]
     batch = _batch_symbol(roles)
-    return [replace(role, batch_axis=_batch_axis(role, batch, flow)) for role in roles]
+    roles = [replace(role, batch_axis=_batch_axis(role, batch, flow)) for role in roles]
+    has_batch = any(role.batch_axis is not None for role in roles)
+    return [replace(r, batch_axis=1) if has_batch and _is_state(r) else r for r in roles]
+
+
+def _kind_by_name(port: Port) -> str:
+    return next((k for k, name in _KINDS_BY_NAME.items() if re.search(name, port.name)), DATA)
 
 
 def _with_kind(role: Role, ports: Sequence[Port], flow: Dataflow) -> Role:
     port, name = role.port, role.port.name
-    if port.dtype is None or port.dtype.kind not in "biuf" or not port.shape:
+    if role.kind != DATA:
+        return role
+    if port.dtype is None or port.dtype.kind not in "biuf" or port.shape is None:
+        return role
+    if port.dtype.kind in "iu" and all(size == 1 for size in port.shape):
+        usual = _SAMPLE_RATE if _RATE_NAME.search(name) else None
+        role = replace(role, setting=flow.compared_with(name) or usual)
+    if not port.shape:
         return role
     shape, is_whole = port.shape, port.dtype.kind in "iu"
     others = [other.shape or () for other in ports if other is not port]
     is_vector = all(size == 1 for size in shape[1:])
     if is_vector and is_whole and len(shape) == 1 and LENGTHS_NAME.search(name):
-        return replace(role, kind="lengths")
+        return replace(role, kind=LENGTHS)
     if role.id_limit is None and port.dtype.kind != "b" and flow.counts_steps(name):
         if is_vector and not _TIME_NAME.search(str(shape[0])):
-            return replace(role, kind="lengths")
+            return replace(role, kind=LENGTHS)
         if not is_vector and is_whole and any(len(other) > len(shape) for other in others):
-            return replace(role, kind="counts")
+            return replace(role, kind=COUNTS)
     if len(axes := _grid(port)) != 2:
         return role
     is_named = "mask" in name.lower()
     if role.id_limit is not None and not is_named:
-        return replace(role, padding=flow.padding_id(name))
+        shut = flow.shut_ids(name)
+        # 0 pads most vocabularies. Where 1 is shut too, it may be either, as RoBERTa pads with 1.
+        is_clear = len(shut) <= 1 or (shut[0] == 0 and shut[1] > 1)
+        return replace(role, padding=min(shut, default=None), is_ambiguous=not is_clear)
     # A gate on features is used as a mask is, but has no steps.
     sizes = [shape[axis] for axis in axes]
     has_steps = not any(isinstance(size, int) for size in sizes)
@@ -80,7 +142,14 @@ def _with_kind(role: Role, ports: Sequence[Port], flow: Dataflow) -> Role:
     padding = flow.mask_padding(name, port.dtype.kind == "f") if has_steps or is_named else None
     if padding is None and is_named:
         padding = int("pad" in name.lower())
-    return role if padding is None else replace(role, kind="mask", padding=padding)
+    return role if padding is None else replace(role, kind=MASK, padding=padding)
+
+
+def _is_state(role: Role) -> bool:
+    """`[layers, ?, features]`, beside another input that has a batch."""
+    sizes = role.port.shape or ()
+    is_unnamed = len(sizes) == 3 and not _TIME_NAME.search(str(sizes[1]))
+    return role.batch_axis is None and role.time_axes() == [1] and is_unnamed
 
 
 def _grid(port: Port) -> list[int]:
@@ -92,7 +161,7 @@ def _grid(port: Port) -> list[int]:
 def _batch_symbol(roles: Sequence[Role]) -> str | None:
     symbols = [d for role in roles for d in role.port.shape or () if isinstance(d, str)]
     candidates = [
-        *(role.port.shape[0] for role in roles if role.kind == "lengths" and role.port.shape),
+        *(role.port.shape[0] for role in roles if role.kind == LENGTHS and role.port.shape),
         *(symbol for symbol in symbols if _BATCH_NAME.search(symbol)),
     ]
     return next((symbol for symbol in candidates if isinstance(symbol, str)), None)

@@ -5,26 +5,22 @@ from __future__ import annotations
 import gc
 import logging
 import warnings
-from collections.abc import Mapping
-from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 import onnx
 
-from onnxseq.analysis.inputs import Case
-from onnxseq.analysis.roles import roles_of
+from onnxseq.analysis.cases import Cases
+from onnxseq.checking.loop import serving_backends
+from onnxseq.checking.report import require
 from onnxseq.checking.validate import Validator
 from onnxseq.convert.saved import held_back
 from onnxseq.convert.saved.files import load
 from onnxseq.convert.saved.translate import translate
-from onnxseq.errors import CheckFailed, Error
 from onnxseq.files import PathLike, atomic_write
 from onnxseq.graph.emit import inline_bodies
 from onnxseq.model.saving import run_checker
-from onnxseq.runtime.backends import native
-from onnxseq.runtime.runner import Runner
 
 HOLD_BACK = 2**16  # bytes of one weight
 _BRIEF = ("lengths 0 and 1", "batch of one")
@@ -65,42 +61,13 @@ def _verify(
     args: tuple[Any, ...],
     path: PathLike,
 ) -> None:
-    """Held weights are fed as inputs to the backends that serve, of which one is open at a time."""
+    """Held weights are fed as inputs, to the backends that serve."""
     fed, fed_truth = (held_back.with_weights_as_inputs(m, held) for m in (model, truth))
     run_checker(fed, path)
-    cases: list[Case] = []
-    reference = None
-    serving = [["portable"], *[["native"]] * native.is_built()]
-    for backends in serving if held else [None]:
-        validator = Validator(fed, truth=fed_truth, backends=backends)
-        validator.roles = roles_of(truth, validator.signature)
-        cases = cases or _cases(validator, args, held)
-        if held:
-            reference = reference or _Recorded(fed_truth, cases)
-            validator.reference = reference
-        if not (report := validator.run(cases)).ok:
-            raise CheckFailed("the model failed its check:", *str(report).splitlines())
-        del validator
-        if held:
-            gc.collect()
-
-
-def _cases(validator: Validator, args: tuple[Any, ...], held: dict[str, np.ndarray]) -> list[Case]:
+    validator = Validator(fed, truth=fed_truth, backends=serving_backends() if held else None)
+    validator.cases = Cases(truth)
     generated = validator.generated()
     if held:
         generated = [case for case in generated if case.name in _BRIEF] or generated
-    return [replace(case, feeds=case.feeds | held) for case in (validator.given(args), *generated)]
-
-
-class _Recorded(Runner):
-    """The reference, run ahead, so that its scratch memory and a backend's never add up."""
-
-    def __init__(self, model: onnx.ModelProto, cases: list[Case]) -> None:
-        super().__init__(model, "reference")
-        self._results: dict[int, list[Any]] = {}
-        for case in cases:
-            with suppress(Error):  # It comes up again when the case is checked.
-                self._results[id(case.feeds)] = super().run(None, case.feeds)
-
-    def run(self, names: Any, feeds: Mapping[str, Any], *_: Any, **__: Any) -> list[Any]:  # type: ignore[override]
-        return self._results.get(id(feeds)) or super().run(names, feeds)
+    cases = [replace(case, feeds=case.feeds | held) for case in (validator.given(args), *generated)]
+    require(validator.run(cases), "the model")

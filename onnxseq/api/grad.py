@@ -7,8 +7,9 @@ from collections.abc import Iterable
 import onnx
 
 from onnxseq.autodiff.gradient_model import gradient_model
+from onnxseq.checking.report import require
 from onnxseq.checking.validate import Validator
-from onnxseq.errors import CheckFailed
+from onnxseq.errors import CannotCheck
 from onnxseq.files import PathLike
 from onnxseq.model.reading import ModelSource, read_model
 from onnxseq.model.saving import write_model
@@ -27,7 +28,12 @@ def grad(
     result = gradient_model(source, wrt)
     if path is not None:
         validator = Validator(result, forward=source)
-        if not (report := validator.run(validator.generated())).ok:
-            raise CheckFailed("the gradient model failed its check:", *str(report).splitlines())
+        try:
+            require(validator.run(validator.generated()), "the gradient model")
+        except CannotCheck as error:
+            advice = (
+                "`validate(model, args, gradients=True)` takes samples, and `grad` needs no path"
+            )
+            raise CannotCheck(f"{error}. {advice}") from None
         write_model(result, path)
     return result

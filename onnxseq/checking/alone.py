@@ -3,18 +3,17 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
 
 import numpy as np
 
-from onnxseq.analysis.roles import Role
-from onnxseq.checking.compare import Difference, compare, worst
+from onnxseq.analysis.cases import Cases
+from onnxseq.analysis.roles import DATA, Role, markers_among
+from onnxseq.checking.compare import Difference, Results, compare, worst
 from onnxseq.errors import Error
-from onnxseq.model.signature import Port, Signature, leaves
+from onnxseq.model.signature import Port, leaves
 from onnxseq.ragged import unchecked
 from onnxseq.runtime.feeds import Feeds
 
-Results = dict[str, Any]
 MAX_SEQUENCES = 32  # of a larger batch, spread evenly over it
 
 
@@ -30,13 +29,13 @@ def _batch_size(roles: Sequence[Role], feeds: Feeds) -> int | None:
 
 def compare_alone(
     run: Callable[[Feeds], Results],
-    signature: Signature,
-    roles: Sequence[Role],
+    cases: Cases,
     feeds: Feeds,
     together: Results,
     tolerance: float,
 ) -> Difference | None:
     """None if there was nothing to compare."""
+    signature, roles = cases.signature, cases.roles
     count = _batch_size(roles, feeds)
     if count is None or count < 2 or signature.mixes_batch:
         return None
@@ -55,13 +54,6 @@ def compare_alone(
                     compare(f"{port.name} of sequence {index}", share, single, tolerance)
                 )
     return worst(differences) if differences else None
-
-
-def has_empty_row(roles: Sequence[Role], feeds: Feeds) -> bool:
-    if any(not feeds[role.port.lengths].all() for role in roles if role.port.ragged):
-        return True
-    rows = (_select(roles, feeds, index) for index in range(_batch_size(roles, feeds) or 0))
-    return any(_without_padding(roles, row) is None for row in rows)
 
 
 def _first_that_runs(run: Callable[[Feeds], Results], trimmed: Feeds, padded: Feeds) -> Results:
@@ -87,9 +79,9 @@ def _select(roles: Sequence[Role], feeds: Feeds, index: int) -> Feeds:
 def _without_padding(roles: Sequence[Role], own: Feeds) -> Feeds | None:
     """One padded sequence without its trailing padding, or None if it is all padding."""
     trimmed = dict(own)
-    markers = [role for role in roles if role.kind in ("lengths", "mask")]
-    markers = markers or [role for role in roles if role.padding is not None]
-    ends = {_end(role, own[role.port.name]) for role in markers if role.batch_axis is not None}
+    markers = markers_among(roles)
+    reals = (role.real(own[role.port.name]) for role in markers if role.batch_axis is not None)
+    ends = {int(np.flatnonzero(real[0]).max(initial=-1)) + 1 for real in reals}
     if 0 in ends:
         return None
     if len(ends) == 1:
@@ -101,13 +93,6 @@ def _without_padding(roles: Sequence[Role], own: Feeds) -> Feeds | None:
     return trimmed
 
 
-def _end(marker: Role, array: np.ndarray) -> int:
-    if marker.kind == "lengths":
-        return int(array.flat[0])
-    real = array == 0 if marker.kind == "mask" and marker.padding else array != marker.padding
-    return int(np.flatnonzero(real).max(initial=-1)) + 1
-
-
 def _marked(roles: Sequence[Role], markers: Sequence[Role]) -> list[Role]:
     """The inputs whose steps the markers speak of. A decoder's are not its encoder's."""
 
@@ -116,7 +101,7 @@ def _marked(roles: Sequence[Role], markers: Sequence[Role]) -> list[Role]:
 
     timed = [role for role in roles if len(steps(role)) == 1]
     alike = [role for role in timed if steps(role) in map(steps, markers)]
-    return alike if any(role.kind == "data" for role in alike) else timed
+    return alike if any(role.kind == DATA for role in alike) else timed
 
 
 def _shares(

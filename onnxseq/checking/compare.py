@@ -11,6 +11,7 @@ import numpy as np
 from onnxseq.ragged import describe
 
 TOLERANCE = 1e-4
+Results = dict[str, Any]  # by output
 
 
 @dataclass(frozen=True)

@@ -7,16 +7,16 @@ from collections.abc import Sequence
 import numpy as np
 import onnx
 
-from onnxseq.analysis.inputs import generate_cases
-from onnxseq.analysis.roles import roles_of
-from onnxseq.checking.compare import worst
-from onnxseq.checking.rounding import RoundingSpread
-from onnxseq.errors import CheckFailed, Error
-from onnxseq.model.protos import quantises_by_batch
-from onnxseq.model.signature import Signature
-from onnxseq.runtime.backends import native
+from onnxseq.analysis.cases import Case, Cases
+from onnxseq.analysis.rounding import quantises_by_batch
+from onnxseq.checking.compare import Results
+from onnxseq.checking.loop import Comparison, truth_of
+from onnxseq.checking.report import require
+from onnxseq.errors import CheckFailed
 from onnxseq.runtime.feeds import Feeds
-from onnxseq.runtime.session import Session
+
+# Rounding leaves an output within a few percent. Unrelated results are about 140% apart.
+_BROKEN = 0.5
 
 
 def check_int8(
@@ -29,40 +29,36 @@ def check_int8(
 
     For labels it is the share that changed. `model` is `truth`, or is that inlined.
     """
-    signature, original = Signature.of(source), Session(source)
-    generated = [case.feeds for case in generate_cases(signature, roles_of(source, signature))]
-    runs = []
-    for feeds in (*samples, *generated):
-        try:
-            runs.append((feeds, original.run(None, feeds)))
-        except Error:
-            continue  # The source was checked by itself, and may refuse made-up inputs.
-    if not runs:
-        raise CheckFailed("the model refuses every generated input, so give it sample inputs")
-
-    names = [output.name for output in source.graph.output]
+    original, exact = truth_of(source, "auto"), {}
     # onnxruntime's own quantised products can saturate, which the reference's never do.
-    reference = Session(truth, "portable" if quantises_by_batch(source) else "reference")
-    expected = [reference.run(names, feeds) for feeds, _ in runs]
-    spread = RoundingSpread(model, (feeds for feeds, _ in runs))
-    for backend in ["portable", *["native"] * native.is_built()]:
-        session = Session(model, backend)
-        for (feeds, _), results in zip(runs, expected, strict=True):
-            found = worst(map(spread.compare, names, session.run(names, feeds), results))
-            if found.problem:
-                raise CheckFailed(
-                    f"the int8 model failed its check on the {backend} backend: {found.problem}"
-                )
-    by_output = zip(
-        zip(*expected, strict=True), zip(*(r for _, r in runs), strict=True), strict=True
-    )
-    return max(_relative_error(got, exact) for got, exact in by_output)
+    reference = truth_of(truth, "portable" if quantises_by_batch(source) else "reference")
+
+    def expected(case: Case) -> Results:
+        exact[case] = original(case)
+        return reference(case)
+
+    comparison = Comparison(model, expected)
+    # The source was checked by itself, and may refuse a sample that was made up for it.
+    given = [Case(f"sample {index}", feeds, True) for index, feeds in enumerate(samples)]
+    require(comparison.run([*given, *Cases(source).usual()]), "the int8 model")
+
+    def errors(cases: Sequence[Case], kinds: str) -> list[float]:
+        pairs = [(comparison.expected[case], exact[case]) for case in cases]
+        return [_relative_error(y.name, pairs, kinds) for y in source.graph.output]
+
+    # Generated inputs have no outliers, so only a fault moves their results this far.
+    generated = [case for case in comparison.expected if case not in given]
+    if (error := max(errors(generated, "f"))) > _BROKEN:
+        raise CheckFailed(f"the int8 model failed its check: it is {error:.0%} from its source")
+    return max(errors(list(comparison.expected), "biufOU"))
 
 
-def _relative_error(got: Sequence[np.ndarray], exact: Sequence[np.ndarray]) -> float:
-    pairs = zip(got, exact, strict=True)
+def _relative_error(name: str, runs: Sequence[tuple[Results, Results]], kinds: str) -> float:
+    pairs = ((got[name], exact[name]) for got, exact in runs)
     alike = [
-        (a, b) for a, b in pairs if isinstance(b, np.ndarray) and b.size and a.shape == b.shape
+        (a, b)
+        for a, b in pairs
+        if isinstance(b, np.ndarray) and b.size and a.shape == b.shape and b.dtype.kind in kinds
     ]
     if not alike:
         return 0.0

@@ -12,11 +12,11 @@ import onnx
 
 from onnxseq.analysis.layout import Layout, factors
 from onnxseq.analysis.padded_inputs import PaddedInputs
-from onnxseq.checking.alone import Results, compare_alone
-from onnxseq.checking.compare import TOLERANCE, Difference, compare, worst
+from onnxseq.analysis.rounding import quantises_by_batch
+from onnxseq.checking.alone import compare_alone
+from onnxseq.checking.compare import TOLERANCE, Difference, Results, compare, worst
 from onnxseq.checking.timing import time_interleaved
 from onnxseq.errors import CheckFailed, Error
-from onnxseq.model.protos import quantises_by_batch
 from onnxseq.model.signature import LENGTHS_SUFFIX
 from onnxseq.packing.packer import Packed
 from onnxseq.runtime.backends import native
@@ -51,7 +51,7 @@ class Comparison:
             try:
                 runs.append((case, self._run(self.source, case.feeds)))
             except Error:
-                if not case.may_be_refused:
+                if not case.generated:
                     raise
         if not runs:
             raise CheckFailed("the model refuses every generated input, so give it sample inputs")
@@ -103,7 +103,7 @@ class Comparison:
 
     def _spread(self, feeds: Feeds, truth: Results) -> float:
         run, inputs = functools.partial(self._run, self.source), self.inputs
-        found = compare_alone(run, inputs.signature, inputs.roles, feeds, truth, TOLERANCE)
+        found = compare_alone(run, inputs.all, feeds, truth, TOLERANCE)
         return found.largest if found and np.isfinite(found.largest) else 0.0
 
     def _differences(

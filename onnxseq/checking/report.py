@@ -1,4 +1,4 @@
-"""What `validate` found."""
+"""What a comparison found."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ from dataclasses import asdict, dataclass
 from math import isfinite
 from typing import Any
 
-from onnxseq.errors import printable
+from onnxseq.errors import CannotCheck, CheckFailed, printable
 
 
 @dataclass(frozen=True)
@@ -20,6 +20,7 @@ class Check:
     problem: str | None = None
     node: str | None = None  # the first to differ
     refused: bool = False  # and rightly so, by the reference too
+    unchecked: bool = False  # since the case was generated, and does not suit the model
 
 
 class Report:
@@ -47,32 +48,44 @@ class Report:
         cases, columns = (list(dict.fromkeys(keys)) for keys in zip(*cells, strict=True))
         columns.sort(key=lambda column: column in ("alone", "finite differences"))
         rows = [[case, *(cells.get((case, column), "-") for column in columns)] for case in cases]
-        failures = [check for check in self._checks if check.problem]
         # One fault fails many checks. Each backend's first says it all.
-        firsts = {check.backend: check for check in reversed(failures)}
+        firsts = {check.backend: check for check in reversed(self._checks) if check.problem}
         lines = [
             f"{check.case}, {check.backend}: {check.problem}"
             + (f". First node to differ: {check.node}" if check.node else "")
             for check in reversed(firsts.values())
         ]
         lines += [f"Note: {note}" for note in self._notes]
-        verdict = f"FAILED: {len(failures)} of {len(self._checks)} checks" if failures else "OK"
+        verdict = "OK" if self.ok else "NOT CHECKED"
+        if failed := failures(self):
+            verdict = f"FAILED: {len(failed)} of {len(self._checks)} checks"
         return "\n".join([table(["case", *columns], rows), "", *map(printable, lines), verdict])
 
     __repr__ = __str__
 
 
-def _cell(check: Check) -> str:
-    if check.difference is None:
-        return "FAILED" if check.problem else "refused" if check.refused else "ran"
-    return f"{check.difference:.1e}" + (" FAILED" if check.problem else "")
+def failures(report: Report) -> list[Check]:
+    return [check for check in report._checks if check.problem and not check.unchecked]
+
+
+def require(report: Report, subject: str) -> None:
+    """Raises unless the report is ok."""
+    if failures(report):
+        raise CheckFailed(f"{subject} failed its check:", *str(report).splitlines())
+    if not report.ok:
+        raise CannotCheck(f"{subject}: {report._checks[-1].problem}")
 
 
 def table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
-    lines = [[printable(cell) for cell in row] for row in (header, *rows)]
-    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
-    lines.insert(1, ["-" * width for width in widths])
-    return "\n".join(
-        "  ".join(cell.ljust(width) for cell, width in zip(line, widths, strict=True)).rstrip()
-        for line in lines
-    )
+    from tabulate import tabulate  # Slow to import, and serving does not need it.
+
+    cells = [[printable(cell) for cell in row] for row in (header, *rows)]
+    return tabulate(cells, headers="firstrow", disable_numparse=True)
+
+
+def _cell(check: Check) -> str:
+    if check.unchecked:
+        return "not checked"
+    if check.difference is None:
+        return "FAILED" if check.problem else "refused" if check.refused else "ran"
+    return f"{check.difference:.1e}" + (" FAILED" if check.problem else "")

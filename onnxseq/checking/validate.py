@@ -2,31 +2,33 @@
 
 from __future__ import annotations
 
-import dataclasses
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+from functools import cached_property
 from importlib.util import find_spec
 from typing import Any
 
 import numpy as np
 import onnx
 
-from onnxseq.analysis.inputs import Case, generate_cases
-from onnxseq.analysis.roles import roles_of
+from onnxseq.analysis.cases import Case, Cases
 from onnxseq.autodiff.gradient_model import gradient_model
-from onnxseq.checking.alone import Results, compare_alone, has_empty_row
-from onnxseq.checking.compare import TOLERANCE, compare, worst
+from onnxseq.checking.alone import compare_alone
+from onnxseq.checking.compare import TOLERANCE, Results, compare
 from onnxseq.checking.gradients import FiniteDifferences, forward_part, random_gradient
-from onnxseq.checking.locate import first_node_to_differ
-from onnxseq.checking.report import Check, Report
-from onnxseq.checking.rounding import RoundingSpread, rounds_steps
-from onnxseq.errors import CheckFailed, Error, InputError
-from onnxseq.model.protos import quantises_by_batch
+from onnxseq.checking.loop import TRUTH, Comparison
+from onnxseq.checking.precise import Precise
+from onnxseq.checking.report import Check, Report, require
+from onnxseq.checking.tolerance import Tolerance
+from onnxseq.errors import Error, InputError
+from onnxseq.model.editor import exposing
 from onnxseq.model.reading import ModelSource, read_model
-from onnxseq.model.signature import Signature
 from onnxseq.runtime.backends import native
 from onnxseq.runtime.feeds import Feeds, sample_feeds
 from onnxseq.runtime.gradient_io import SUFFIX, GradientPorts
 from onnxseq.runtime.runner import Runner
+
+_FROZEN = "A size may have been frozen in at export"
 
 
 def validate(
@@ -57,12 +59,10 @@ def verify(model: onnx.ModelProto, args: tuple[Any, ...] | None, truth: onnx.Mod
     """Raises unless `model` does what `truth` does on the reference, on `args` and other shapes."""
     validator = Validator(model, truth=truth)
     given = [] if args is None else [validator.given(args)]
-    report = validator.run([*given, *validator.generated()])
-    if not report.ok:
-        raise CheckFailed("the model failed its check:", *str(report).splitlines())
+    require(validator.run([*given, *validator.generated()]), "the model")
 
 
-class Validator:
+class Validator(Comparison):
     def __init__(
         self,
         model: onnx.ModelProto,
@@ -73,30 +73,15 @@ class Validator:
         tolerance: float = TOLERANCE,
     ) -> None:
         """`truth` is what `model` should equal, and `forward` what it is the gradient model of."""
-        if not (isinstance(tolerance, int | float) and 0 <= tolerance < np.inf):
-            raise Error(f"expected a tolerance that is a number, not negative, got {tolerance!r}")
-        self.model, self.tolerance = model, tolerance
-        self.checks: list[Check] = []
-        self.notes: list[str] = []
+        super().__init__(model, self._reference_results, (), Tolerance(model, tolerance))
+        self.backends = self._available() if backends is None else backends
         self.ports = GradientPorts.of(model)
         if self.ports is not None:
             forward = forward or forward_part(model, self.ports)
-            self.forward = Runner(forward, "reference")
-            self.differences = FiniteDifferences(forward, self.ports)
-        self.signature = Signature.of(forward or model)
-        self.roles = roles_of(forward or truth or model, self.signature)
-        self.outputs = [output.name for output in model.graph.output]
-        self.reference = Runner(truth or model, "reference")
-        self.sessions: dict[str, Runner] = {}
-        for backend in self._available() if backends is None else backends:
-            try:
-                self.sessions[backend] = Runner(model, backend)
-            except Error as error:
-                self.checks.append(Check("loading", backend, problem=str(error)))
-        self.quantised = quantises_by_batch(model)
-        self.spread = 0.0
-        rounds = rounds_steps(model) and "portable" in self.sessions
-        self.rounding = RoundingSpread(model) if rounds else None
+        self._forward = forward or truth or model
+        self.cases = Cases(self._forward)
+        self.signature, self.reference = self.cases.signature, Runner(truth or model, "reference")
+        self.forgives_nan = not self.signature.built_here
         self._explain()
 
     def given(self, args: tuple[Any, ...] | Mapping[str, Any]) -> Case:
@@ -106,109 +91,90 @@ class Validator:
         return Case("given inputs", sample_feeds(self.signature, args))
 
     def generated(self) -> list[Case]:
-        return generate_cases(self.signature, self.roles)
+        return self.cases.usual()
 
-    def run(self, cases: Iterable[Case]) -> Report:
-        checks = self.checks
-        for case in cases:
-            checks += self._check(case)
-        if self.rounding:
-            self.notes.append(
-                "an int8 step may round either way, so results are held to what rounding every "
-                f"step down would change, {self.rounding.largest:.2g}"
-            )
-        if all(check.refused for check in checks):
-            problem = "the model refuses every generated input, so give it sample inputs"
-            checks.append(Check("any input", "reference", problem=problem))
-        return Report(checks, self.notes)
+    def rejection(self, case: Case, error: Error) -> Check:
+        is_guess = case.generated and not self.signature.built_here
+        if isinstance(error, InputError) or (is_guess and not self._takes_only_one(case)):
+            return super().rejection(case, error)
+        return Check(case.name, TRUTH, problem=f"{error}. {_FROZEN}")
 
-    def _check(self, case: Case) -> list[Check]:
+    def checks_of_truth(self, case: Case, expected: Results) -> Iterator[Check]:
+        yield Check(case.name, TRUTH, problem=self._frozen_output(case.feeds, expected))
+        if self.ports is not None:
+            differences = FiniteDifferences(self._precise, self.ports)
+            found = differences.check(case.feeds, expected, self.tolerance.base)
+            yield Check(case.name, "finite differences", found.largest, found.problem)
+
+    def further_checks(self, runner: Runner) -> Iterator[tuple[Case, Check]]:
+        if self.ports is not None:
+            return
+        for case, refusal in self.refusals.items():
+            yield case, _refuses_alike(case, refusal, runner)
+        if runner.backend == self.backends[-1]:  # It stands for all, each held to the reference.
+            yield from self._alone(runner)
+
+    def is_degenerate(self, case: Case) -> bool:
+        if self.signature.built_here and self.ports is None:
+            return False
+        return self._precise.disowns(case.feeds, self.expected[case], self.tolerance.widest)
+
+    def locate(self, case: Case, backend: str) -> str | None:
+        producers = {name: node for node in self.model.graph.node for name in node.output if name}
+        exposed = exposing(self.model, producers)
         try:
-            case = self._with_output_gradients(case)
-            expected = self._runner(self.reference)(case.feeds)
-        except InputError as refusal:
-            if not case.may_be_refused:
-                raise
-            others = self._refusals(case, refusal) if self.ports is None else ()
-            return [Check(case.name, "reference", refused=True), *others]
-        except Error as error:
-            hint = ". A batch size or length may have been frozen in at export"
-            return [Check(case.name, "reference", problem=f"{error}{hint}")]
-        if self.rounding:
-            self.rounding.include(case.feeds)
-        checks = [Check(case.name, "reference", problem=self._frozen_output(case.feeds, expected))]
-        last = self._alone(case) if self.ports is None else self._differences(case, expected)
-        tolerance = max(self.tolerance, self.spread)
-        return [
-            *checks,
-            *(self._against(case, b, expected, tolerance) for b in self.sessions),
-            *last,
-        ]
-
-    def _with_output_gradients(self, case: Case) -> Case:
-        names = (
-            [y for y in self.ports.outputs if y + SUFFIX not in case.feeds] if self.ports else []
-        )
-        if not names:
-            return case
-        rng, outputs = np.random.default_rng(0), self.forward.run(names, case.feeds)
-        seeds = {
-            name + SUFFIX: random_gradient(rng, y) for name, y in zip(names, outputs, strict=True)
-        }
-        return dataclasses.replace(case, feeds=case.feeds | seeds)
-
-    def _differences(self, case: Case, expected: Results) -> list[Check]:
-        is_nan = self.ports and any(np.isnan(expected[y]).any() for y in self.ports.outputs)
-        if is_nan and has_empty_row(self.roles, case.feeds):
-            return []  # A mean or a softmax over no steps has no gradient.
-        found = self.differences.check(case.feeds, expected, self.tolerance)
-        return [Check(case.name, "finite differences", found.largest, found.problem)]
-
-    def _alone(self, case: Case) -> list[Check]:
-        """The fastest backend stands for all here, since each is held to the reference."""
-        run = self._runner([self.reference, *self.sessions.values()][-1])
-        try:
-            together = run(case.feeds)
+            expected, got = (Runner(exposed, b).results(case.feeds) for b in (TRUTH, backend))
         except Error:
-            return []  # Its own check reports that.
-        tolerance = max(self.tolerance, self.rounding.largest if self.rounding else 0)
-        found = compare_alone(run, self.signature, self.roles, case.feeds, together, tolerance)
-        if found is None:
-            return []
-        if self.quantised and np.isfinite(found.largest):
-            self.spread = max(self.spread, found.largest)
-            return [Check(case.name, "alone", found.largest)]
-        problem = found.problem and f"the result depends on the batch: {found.problem}"
-        return [Check(case.name, "alone", found.largest, problem)]
-
-    def _against(self, case: Case, backend: str, expected: Results, tolerance: float) -> Check:
-        try:
-            got = self._runner(self.sessions[backend])(case.feeds)
-        except Error as error:
-            return Check(case.name, backend, problem=str(error))
-        within = self.rounding.compare if self.rounding else compare
-        found = worst(within(name, got[name], expected[name], tolerance) for name in self.outputs)
-        located = any(check.node and check.backend == backend for check in self.checks)
-        node = None
-        if found.problem and not located:
-            node = first_node_to_differ(self.model, backend, case.feeds, tolerance)
-        return Check(case.name, backend, found.largest, found.problem, node)
-
-    def _refusals(self, case: Case, refusal: InputError) -> Iterable[Check]:
-        for backend, session in self.sessions.items():
-            try:
-                session.run(None, case.feeds)
-            except InputError:
-                yield Check(case.name, backend, refused=True)
-            except Error as error:
-                yield Check(case.name, backend, problem=f"{error}, in place of: {refusal}")
-            else:
-                yield Check(
-                    case.name, backend, problem=f"it ran, though the reference says: {refusal}"
+            return None
+        for name, node in producers.items():
+            if compare(name, got[name], expected[name], self.tolerance.widest).problem:
+                return (
+                    f"{node.name or name} ({'::'.join(filter(None, (node.domain, node.op_type)))})"
                 )
+        return "none, once every value is an output, so onnxruntime's optimisations are the cause"
 
-    def _runner(self, session: Runner) -> Callable[[Feeds], Results]:
-        return lambda feeds: dict(zip(self.outputs, session.run(self.outputs, feeds), strict=True))
+    @cached_property
+    def _precise(self) -> Precise:
+        return Precise(self._forward)
+
+    @cached_property
+    def _forward_reference(self) -> Runner:
+        return self.reference if self.ports is None else Runner(self._forward, "reference")
+
+    def _reference_results(self, case: Case) -> Results:
+        """For a gradient model, it first adds the outputs' gradients that the case lacks."""
+        outputs = self.ports.outputs if self.ports else ()
+        if names := [y for y in outputs if y + SUFFIX not in case.feeds]:
+            rng, results = np.random.default_rng(0), self._forward_reference.results(case.feeds)
+            case.feeds.update({y + SUFFIX: random_gradient(rng, results[y]) for y in names})
+        return self.reference.results(case.feeds)
+
+    def _takes_only_one(self, case: Case) -> bool:
+        """Whether the model takes a sequence and not two of it, which no bad guess explains."""
+        steps = max((n for x in case.feeds.values() for n in np.shape(x)[:2]), default=0)
+        ran = []
+        for count in (1, 2):
+            try:
+                self._forward_reference.results(self.cases.batch([steps] * count))
+            except Error:
+                break
+            ran.append(count)
+        return ran == [1]
+
+    def _alone(self, runner: Runner) -> Iterator[tuple[Case, Check]]:
+        for case in self.expected:
+            try:
+                together = runner.results(case.feeds)
+            except Error:
+                continue  # Its own check reports that.
+            tolerance = max(self.tolerance.base, self.tolerance.rounding_spread)
+            found = compare_alone(runner.results, self.cases, case.feeds, together, tolerance)
+            if found is not None:
+                check = Check(case.name, "alone", found.largest)
+                if found.problem and not (self.tolerance.by_batch and np.isfinite(found.largest)):
+                    problem = f"the result depends on the batch: {found.problem}"
+                    check = replace(check, problem=problem)
+                yield case, check
 
     def _frozen_output(self, feeds: Feeds, results: Results) -> str | None:
         """An output that breaks its declared shape, which is how a frozen size often shows."""
@@ -226,7 +192,7 @@ class Validator:
             if any(size not in (None, n) for size, n in zip(sizes, result.shape, strict=False)):
                 return (
                     f"{name} is declared as {port}, which here is {sizes}, but came out as "
-                    f"{list(result.shape)}. A size may have been frozen in at export"
+                    f"{list(result.shape)}. {_FROZEN}"
                 )
         return None
 
@@ -252,12 +218,17 @@ class Validator:
             notes.append(f"no reference exists for {names}, so unoptimised onnxruntime stands in")
         if self.signature.mixes_batch:
             notes.append("the model combines a batch's sequences by design, so none is run alone")
-        if self.quantised:
-            notes.append(
-                "dynamic quantisation makes a result depend on its batch, so the backends are "
-                "held to the spread under `alone`"
-            )
-        for role in self.roles:
+        for role in self.cases.roles:
             shape = role.port.shape
             if not self.signature.built_here and shape and all(isinstance(d, int) for d in shape):
                 notes.append(f"every size of input {role.port.name}, {role.port}, is frozen in")
+
+
+def _refuses_alike(case: Case, refusal: InputError, runner: Runner) -> Check:
+    try:
+        runner.results(case.feeds)
+    except InputError:
+        return Check(case.name, runner.backend, refused=True)
+    except Error as error:
+        return Check(case.name, runner.backend, problem=f"{error}, in place of: {refusal}")
+    return Check(case.name, runner.backend, problem=f"it ran, though the reference says: {refusal}")

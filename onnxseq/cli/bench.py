@@ -8,18 +8,18 @@ from functools import partial
 import numpy as np
 import onnx
 
-from onnxseq.analysis.inputs import generate, sentence_lengths
-from onnxseq.analysis.roles import roles_of
-from onnxseq.checking.compare import TOLERANCE, compare, worst
+from onnxseq.analysis.cases import Cases
+from onnxseq.analysis.rounding import step_roundings
+from onnxseq.checking.compare import compare, worst
 from onnxseq.checking.gradients import forward_part, random_gradient
+from onnxseq.checking.loop import serving_backends
 from onnxseq.checking.report import table
-from onnxseq.checking.rounding import RoundingSpread, rounds_steps
 from onnxseq.checking.timing import time_interleaved
+from onnxseq.checking.tolerance import Tolerance
 from onnxseq.cli import common, datafiles
 from onnxseq.errors import printable
 from onnxseq.model.reading import read_model
 from onnxseq.model.signature import Signature
-from onnxseq.runtime.backends import native
 from onnxseq.runtime.feeds import Feeds, flatten, summarise
 from onnxseq.runtime.gradient_io import SUFFIX, GradientPorts
 from onnxseq.runtime.runner import Runner
@@ -47,16 +47,13 @@ def main(options: argparse.Namespace) -> int:
     else:
         batches = _batches(model, options)
 
-    backends = (
-        [options.backend] if options.backend else ["portable", "native"][: 1 + native.is_built()]
-    )
+    backends = [options.backend] if options.backend else serving_backends()
     sessions = [Session(options.model, backend, options.threads) for backend in backends]
     runs = {session.backend: partial(session.run, None) for session in sessions}
     first, *others = (run(batches[0]) for run in runs.values())
-    tolerance = TOLERANCE
-    if rounds_steps(model):
-        tolerance = max(tolerance, RoundingSpread(read_model(options.model), batches[:1]).largest)
-    agreement = worst(compare("the result", other, first, tolerance) for other in others)
+    tolerance = Tolerance(read_model(options.model) if any(step_roundings(model)) else model)
+    tolerance.measure(batches[:1])
+    agreement = worst(compare("the result", other, first, tolerance.widest) for other in others)
     with common.progress(total=options.seconds, bar_format="{l_bar}{bar}|") as bar:
         times = time_interleaved(
             {name: (run, batches) for name, run in runs.items()},
@@ -90,11 +87,8 @@ def _batches(model: onnx.ModelProto, options: argparse.Namespace) -> list[Feeds]
     if options.inputs is not None:
         sample = datafiles.read_sample(options.inputs, model, signature, options.batch_size)
         return [flatten(signature, (), sample)]
-    roles = roles_of(model, signature)
-    return [
-        generate(signature, roles, sentence_lengths(signature, options.batch_size, seed), seed)
-        for seed in range(_GENERATED_BATCHES)
-    ]
+    cases = Cases(model)
+    return [cases.sentences(options.batch_size, seed) for seed in range(_GENERATED_BATCHES)]
 
 
 def _add_output_gradients(

@@ -5,6 +5,7 @@ from __future__ import annotations
 import argparse
 
 from onnxseq.checking.compare import TOLERANCE
+from onnxseq.checking.report import failures
 from onnxseq.checking.validate import validator_for
 from onnxseq.cli import common, datafiles
 from onnxseq.model.reading import read_model
@@ -36,6 +37,6 @@ def main(options: argparse.Namespace) -> int:
     else:
         sample = datafiles.read_sample(options.inputs, model, validator.signature, _MOST_LINES)
         cases = [validator.given(sample)]
-    report = validator.run(common.progress(cases, unit=" cases"))
+    report = validator.run(cases, lambda cases: common.progress(cases, unit=" cases"))
     common.show(options, report.to_dict(), str(report))
-    return 0 if report.ok else 1
+    return 0 if report.ok else 1 if failures(report) else 2

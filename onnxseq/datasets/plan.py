@@ -9,6 +9,7 @@ from dataclasses import dataclass, field, replace
 
 import onnx
 
+from onnxseq.analysis.rounding import quantises_by_batch
 from onnxseq.datasets.batches import ALONE
 from onnxseq.datasets.chunks import Chunk
 from onnxseq.datasets.inputs import (
@@ -25,7 +26,6 @@ from onnxseq.datasets.outputs import Output
 from onnxseq.datasets.probe import probe
 from onnxseq.datasets.text import TEXT_PAIR, Tokenizer
 from onnxseq.errors import Error, InputError
-from onnxseq.model.protos import quantises_by_batch
 from onnxseq.model.signature import leaves
 from onnxseq.runtime.runner import Runner
 

@@ -22,10 +22,5 @@ def all_nodes(model: onnx.ModelProto) -> Iterator[onnx.NodeProto]:
         yield from walk(function.node)
 
 
-def quantises_by_batch(model: onnx.ModelProto) -> bool:
-    kinds = ("DynamicQuantizeLinear", "DynamicQuantizeMatMul", "DynamicQuantizeLSTM")
-    return any(node.op_type in kinds for node in all_nodes(model))
-
-
 def opsets_of(model: onnx.ModelProto) -> dict[str, int]:
     return {"" if o.domain == "ai.onnx" else o.domain: o.version for o in model.opset_import}

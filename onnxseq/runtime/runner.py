@@ -86,6 +86,9 @@ class Runner:
             failure = error
         raise self._explain(failure, feeds, feeds)
 
+    def results(self, feeds: dict[str, Any]) -> dict[str, Any]:
+        return dict(zip(self.output_names, self.run_all(feeds), strict=True))
+
     def run(
         self,
         output_names: Sequence[str] | None,

@@ -29,7 +29,7 @@ from support.torch_twins import run_packed, to_numpy, twin
 import onnxseq
 from onnxseq import nn
 from onnxseq.api.pack import pack_and_report
-from onnxseq.checking.rounding import RoundingSpread
+from onnxseq.checking.tolerance import Tolerance
 from onnxseq.cli import main
 from onnxseq.ops.rnn import GRUInt8, LSTMInt8
 from onnxseq.ops.rnn.int8 import quantise_weights
@@ -267,7 +267,8 @@ def test_a_label_may_tip_either_way(step):
     ]
     model = onnxseq.export(nn.VariableLength(layer), ([x],), int8=True)
     model, name = with_output(model, nodes, onnx.TensorProto.BOOL), model.graph.output[0].name
-    spread = RoundingSpread(model, [{"x": x, "x_lengths": np.array([1])}])
+    spread = Tolerance(model)
+    spread.measure([{"x": x, "x_lengths": np.array([1])}])
     assert not spread.compare(name, np.array([[True]]), np.array([[False]])).problem
     assert spread.compare(name, np.ones((2, 1), bool), np.zeros((2, 1), bool)).problem
 

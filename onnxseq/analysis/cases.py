@@ -1,0 +1,111 @@
+"""The batches that a model is learned from, checked on and timed on."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+import onnx
+
+from onnxseq.analysis.dataflow import Dataflow
+from onnxseq.analysis.inputs import generate, remasked, sentence_lengths
+from onnxseq.analysis.roles import roles_of
+from onnxseq.model.signature import Signature
+from onnxseq.runtime.feeds import Feeds
+
+LONGEST_CHECKED = 1024  # Beyond it, only a proof or a guard will do.
+_MOST_THRESHOLDS = 6
+_LARGEST_VARIED = 2**12  # elements of a default. Larger ones are weights that a file lists too.
+
+
+@dataclass(frozen=True, eq=False)
+class Case:
+    """One batch on which two models must agree."""
+
+    name: str
+    feeds: Feeds
+    generated: bool = False  # Then a model that does not take it is not at fault.
+    instead: Case | None = None  # to try if the model does not
+
+
+class Cases:
+    def __init__(self, model: onnx.ModelProto) -> None:
+        self._model, self.signature = model, Signature.of(model)
+        self._flow = Dataflow(model)
+        self.roles = roles_of(model, self.signature, self._flow)
+
+    def batch(self, lengths: Sequence[int], seed: int = 0) -> Feeds:
+        return generate(self.signature, self.roles, list(lengths), seed)
+
+    def sentences(self, count: int, seed: int = 0) -> Feeds:
+        return self.batch(sentence_lengths(self.signature, count, seed), seed)
+
+    def usual(self) -> list[Case]:
+        """The shapes that tend to expose faults."""
+        least = self._least
+        batches = {
+            "mixed lengths": [least + n for n in (5, 2, 9, 3, 7, 2, 4)],
+            "lengths 0 and 1": [1, 0, least + 3, 0, 1],
+            "equal lengths": [least + 6] * 4,
+            "one very long": [least + 2, least + 200, least + 1],
+            "batch of one": [least + 8],
+        }
+        if self.signature.built_here:
+            batches |= {"only empty sequences": [0, 0], "empty batch": []}
+        named = list(batches.items())[: None if self._is_resizable else 1]
+        cases = [Case(name, self.batch(n, seed), True) for seed, (name, n) in enumerate(named)]
+        if self.signature.built_here or not self._is_resizable:
+            return cases
+        other = self._one_of({"short ones": [5, 2, 8], "long ones": [480, 640]})
+        return [Case(cases[0].name, cases[0].feeds, True, other), *cases[1:]]
+
+    def for_rewrites(self) -> list[Case]:
+        """The usual ones, and those on which a rewrite of a padded model tends to go wrong."""
+        cases = self.usual()
+        first = cases[0].feeds
+        if any(role.padding is not None for role in self.roles):
+            for how in ("left padding", "holes", "an empty row", "a soft mask"):
+                if feeds := remasked(self.roles, first, how):
+                    cases.append(Case(how, feeds, True))
+        if defaults := dict(self._other_defaults()):
+            cases.append(Case("other values for defaults", first | defaults, True))
+        if not any(role.port.ragged or role.time_axes() for role in self.roles):
+            return cases
+        for limit in self._flow.thresholds(LONGEST_CHECKED)[-_MOST_THRESHOLDS:]:
+            cases += [self._one_of({f"{n} steps": [n, 2]}) for n in (limit - 1, limit + 1)]
+        longest = (LONGEST_CHECKED, LONGEST_CHECKED // 2)
+        return [*cases, self._one_of({f"{n} steps": [n, self._least + 1] for n in longest})]
+
+    def probes(self, sample: Feeds | None = None) -> Iterator[Feeds]:
+        """Batches to learn a model's values from, until it takes one."""
+        for lengths in ([5, 53, 18], [5, 13, 8], [211, 480, 300]):
+            feeds = self.batch(lengths)
+            yield feeds
+        if sample is not None:
+            yield sample
+
+    @cached_property
+    def _is_resizable(self) -> bool:
+        return any(role.batch_axis is not None or role.time_axes() for role in self.roles)
+
+    @property
+    def _least(self) -> int:
+        """Other people's models often shrink their time axis, and need some of it to start with."""
+        return self.signature.ample_sizes.get("steps", 0) if self.signature.built_here else 32
+
+    def _one_of(self, batches: Mapping[str, Sequence[int]]) -> Case:
+        case = None
+        for name, lengths in reversed(list(batches.items())):
+            case = Case(name, self.batch(lengths), True, case)
+        assert case is not None
+        return case
+
+    def _other_defaults(self) -> Iterator[tuple[str, np.ndarray]]:
+        inputs = {x.name for x in self._model.graph.input} if self._model.ir_version >= 4 else ()
+        for tensor in self._model.graph.initializer:
+            is_small = np.prod(tensor.dims) <= _LARGEST_VARIED
+            if tensor.name in inputs and tensor.data_type == tensor.FLOAT and is_small:
+                default = onnx.numpy_helper.to_array(tensor)
+                yield tensor.name, np.asarray(0.75 * default + 0.125, np.float32)
