@@ -13,8 +13,8 @@ from onnxseq.checking.validate import verify
 from onnxseq.convert.saved.files import is_saved_model
 from onnxseq.errors import Error
 from onnxseq.files import PathLike
-from onnxseq.model.reading import read_model
-from onnxseq.model.saving import write_model
+from onnxseq.model.reading import external_data_of, read_model
+from onnxseq.model.saving import spare_weights, write_model
 from onnxseq.model.signature import Signature
 from onnxseq.nn.build import build
 from onnxseq.nn.custom import as_layer
@@ -49,27 +49,27 @@ def export(
         return export_module(source, args, path, kwargs, inline, int8)
     if kwargs:
         raise Error("export: only a PyTorch module takes kwargs")
-    if int8:
-        exact = export(source, args, weights=weights)
-        if path is not None:
-            verify(exact, args, exact)
-        samples = [] if args is None else [sample_feeds(Signature.of(exact), args)]
-        model = quantise_export(exact, samples, inline)
-        if path is not None:
-            write_model(model, path)
-        return model
     if is_saved:
         from onnxseq.api.from_saved import export_saved
 
-        return export_saved(source, args, path, weights, inline)
-    if isinstance(source, onnx.ModelProto | str | os.PathLike):
+        spare_weights(path, [source, weights])
+        if not int8:
+            return export_saved(source, args, path, weights, inline)
+        truth, must_run = export_saved(source, args, None, weights, inline=False), False
+    elif isinstance(source, onnx.ModelProto | str | os.PathLike):
+        spare_weights(path, external_data_of(source).files)
         truth, must_run = read_model(source), False
     else:
         built = build(as_layer(source), args)
+        spare_weights(path, built.weight_files)
         truth, must_run = built.model, built.runs_user_code
-    model = inlined(truth) if inline else truth
+
+    model = inlined(truth) if inline and not int8 else truth
     if path is not None or must_run:
         verify(model, args, truth)
+    if int8:
+        samples = [] if args is None else [sample_feeds(Signature.of(truth), args)]
+        model = quantise_export(truth, samples, inline)
     if path is not None:
         write_model(model, path)
     return model

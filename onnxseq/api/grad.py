@@ -11,8 +11,8 @@ from onnxseq.checking.report import require
 from onnxseq.checking.validate import Validator
 from onnxseq.errors import CannotCheck
 from onnxseq.files import PathLike
-from onnxseq.model.reading import ModelSource, read_model
-from onnxseq.model.saving import write_model
+from onnxseq.model.reading import ModelSource, external_data_of, read_model
+from onnxseq.model.saving import spare_weights, write_model
 
 
 def grad(
@@ -27,6 +27,7 @@ def grad(
     source = read_model(model)
     result = gradient_model(source, wrt)
     if path is not None:
+        spare_weights(path, external_data_of(model).files)
         validator = Validator(result, forward=source)
         try:
             require(validator.run(validator.generated()), "the gradient model")

@@ -33,6 +33,11 @@ def new_builder(graph: ir.Graph | None = None) -> Op:
     return onnxscript.GraphBuilder(graph).op
 
 
+def is_literal(value: ir.Value) -> bool:
+    """Whether a builder made this initializer of a Python literal. Only its name shows that."""
+    return str(value.name).startswith("const_")
+
+
 def emit(op: Op, operator: Operator, *inputs: ir.Value | None) -> Any:
     """Adds a node for `operator`, and returns its output, or a tuple if it has several."""
     given = list(inputs)

@@ -13,10 +13,8 @@ from onnx_ir.traversal import RecursiveGraphIterator
 from onnxseq.errors import Error
 from onnxseq.graph.building import OPSET, Op
 from onnxseq.graph.checks import failed_check
-from onnxseq.graph.emit import attach_bodies, new_builder
+from onnxseq.graph.emit import attach_bodies, is_literal, new_builder
 from onnxseq.model.nodes import is_used
-
-_LITERAL = "const_"  # How the builder's names for Python literals start.
 
 
 @contextmanager
@@ -33,7 +31,7 @@ def editing(model: ir.Model, prefix: str, before: ir.Node | None = None) -> Iter
     draft.remove(built)
     draft.initializers.clear()
     # Literals join as nodes, so that the model's initializers stay its weights.
-    literals = [value for value in stored if str(value.name).startswith(_LITERAL)]
+    literals = [value for value in stored if is_literal(value)]
     nodes = [ir.node("Constant", [], {"value": v.const_value}, outputs=[v]) for v in literals]
     nodes += built
     free = _free_names(model, prefix)

@@ -23,8 +23,6 @@ def normalised(source: onnx.ModelProto, keeps: Callable[[ir.Function], bool]) ->
     """
     try:
         model = ir.from_proto(source)
-        if "ai.onnx" in model.opset_imports:
-            model.opset_imports[""] = model.opset_imports.pop("ai.onnx")
         if model.functions:
             passes.InlinePass(lambda function: not keeps(function))(model)
             passes.RemoveUnusedFunctionsPass()(model)

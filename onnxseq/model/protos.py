@@ -5,15 +5,20 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator
 
 import onnx
+from google.protobuf.message import EncodeError
+
+from onnxseq.errors import Error
+
+MOST_BYTES = 2**31 - 1  # of one protobuf message
+_TOO_LARGE = "exceeds the 2 GiB that fit in one ONNX file"
 
 
 def walk(nodes: Iterable[onnx.NodeProto]) -> Iterator[onnx.NodeProto]:
     """The nodes, and those in their subgraphs."""
     for node in nodes:
         yield node
-        for attribute in node.attribute:
-            for graph in (attribute.g, *attribute.graphs):
-                yield from walk(graph.node)
+        for graph in _subgraphs(node):
+            yield from walk(graph.node)
 
 
 def all_nodes(model: onnx.ModelProto) -> Iterator[onnx.NodeProto]:
@@ -22,5 +27,46 @@ def all_nodes(model: onnx.ModelProto) -> Iterator[onnx.NodeProto]:
         yield from walk(function.node)
 
 
+def all_graphs(model: onnx.ModelProto) -> Iterator[onnx.GraphProto]:
+    yield model.graph
+    for node in all_nodes(model):
+        yield from _subgraphs(node)
+
+
+def all_tensors(model: onnx.ModelProto) -> Iterator[onnx.TensorProto]:
+    yield from model.graph.initializer
+    for node in all_nodes(model):
+        for attribute in node.attribute:
+            yield from (attribute.t, *attribute.tensors)
+        for graph in _subgraphs(node):
+            yield from graph.initializer
+
+
 def opsets_of(model: onnx.ModelProto) -> dict[str, int]:
-    return {"" if o.domain == "ai.onnx" else o.domain: o.version for o in model.opset_import}
+    return {opset.domain: opset.version for opset in model.opset_import}
+
+
+def copied(model: onnx.ModelProto) -> onnx.ModelProto:
+    copy = onnx.ModelProto()
+    copy.CopyFrom(model)
+    return copy
+
+
+def serialize(model: onnx.ModelProto) -> bytes:
+    try:
+        return model.SerializeToString()
+    except (EncodeError, ValueError) as error:
+        raise Error(f"the model {_TOO_LARGE}: {error}") from None
+
+
+def check_size(size: int, name: object = "the model") -> None:
+    """For before the bytes are read or made, which could take minutes and all memory."""
+    if size > MOST_BYTES:
+        raise Error(f"{name} {_TOO_LARGE}: it has {size:,} bytes")
+
+
+def _subgraphs(node: onnx.NodeProto) -> Iterator[onnx.GraphProto]:
+    for attribute in node.attribute:
+        if attribute.HasField("g"):
+            yield attribute.g
+        yield from attribute.graphs

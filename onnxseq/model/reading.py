@@ -1,4 +1,4 @@
-"""Reading models, which are untrusted, and writing files whole or not at all."""
+"""Reading models, which are untrusted."""
 
 from __future__ import annotations
 
@@ -7,11 +7,13 @@ from collections.abc import Iterable
 from pathlib import Path
 
 import onnx
-from google.protobuf.message import DecodeError, EncodeError
+from google.protobuf.message import DecodeError
 
 from onnxseq.errors import Error
 from onnxseq.files import PathLike
-from onnxseq.model.protos import all_nodes, walk
+from onnxseq.model.external_data import ExternalData
+from onnxseq.model.protos import check_size, walk
+from onnxseq.model.spelling import respelled
 
 ModelSource = onnx.ModelProto | PathLike
 
@@ -20,45 +22,44 @@ MAX_NODES = 2_000_000  # once every function call is expanded
 
 
 def read_model(source: ModelSource, *, external_data: bool = True) -> onnx.ModelProto:
-    """A proto that is given is returned as it is, so callers must not change the result."""
+    """A proto that is given is mostly returned as it is, so callers must not change the result."""
     if isinstance(source, onnx.ModelProto):
         model, name = source, "the model"
     elif isinstance(source, str | os.PathLike):
-        model, name = _load(Path(source), external_data), str(source)
+        model, name = _parse(Path(source)), str(source)
     else:
         raise Error(f"expected an onnx.ModelProto or a path, got {type(source).__name__}")
     if not model.graph.output or not model.opset_import:
         raise Error(f"{name} is not an ONNX model: it has no outputs or no opset")
     _check_expansion(model, name)
+    model = respelled(model)
+    if external_data and not isinstance(source, onnx.ModelProto):
+        ExternalData(model, source).load()
     return model
-
-
-def serialize(model: onnx.ModelProto) -> bytes:
-    try:
-        return model.SerializeToString()
-    except (EncodeError, ValueError) as error:
-        raise Error(f"the model exceeds the 2 GiB that fit in one ONNX file: {error}") from None
 
 
 def model_files(path: PathLike, model: onnx.ModelProto) -> list[Path]:
     """The model's file, and those of the external data that has not been loaded."""
-    tensors = [*model.graph.initializer]
-    for node in all_nodes(model):
-        for attribute in node.attribute:
-            tensors += [attribute.t, *attribute.g.initializer]
-    locations = {e.value for t in tensors for e in t.external_data if e.key == "location"}
-    return [Path(path), *(Path(path).parent / location for location in sorted(locations))]
+    return [Path(path), *ExternalData(model, path).files]
 
 
-def _load(path: Path, external_data: bool) -> onnx.ModelProto:
+def external_data_of(source: object) -> ExternalData:
+    """Empty unless `source` names a file: a pipe cannot be read again."""
+    if isinstance(source, str | os.PathLike) and Path(source).is_file():
+        return ExternalData(_parse(Path(source)), source)
+    return ExternalData(onnx.ModelProto(), "")
+
+
+def _parse(path: Path) -> onnx.ModelProto:
     try:
-        return onnx.load(path, format="protobuf", load_external_data=external_data)
+        if path.is_char_device():  # It may never end.
+            raise Error(f"{path} is not an ONNX model: it is a device")
+        check_size(path.stat().st_size, f"{path} is not an ONNX model, since it")
+        return onnx.load(path, format="protobuf", load_external_data=False)
     except OSError as error:
-        raise Error(f"cannot read {error.filename or path}: {error.strerror or error}") from None
+        raise Error(f"cannot read {path}: {error.strerror or error}") from None
     except DecodeError:
         raise Error(f"{path} is not an ONNX model, or is cut short") from None
-    except (onnx.checker.ValidationError, ValueError) as error:
-        raise Error(f"cannot read the external data of {path}: {error}") from None
 
 
 def _check_expansion(model: onnx.ModelProto, name: str) -> None:

@@ -2,16 +2,16 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from pathlib import Path
 
 import onnx
-from onnx.external_data_helper import ExternalDataInfo, set_external_data, uses_external_data
 
-from onnxseq.errors import CheckFailed, Error
-from onnxseq.files import PathLike, atomic_write
-from onnxseq.model.reading import ModelSource, read_model, serialize
-
-_PAGE = 4096  # Weights that start on a page can be mapped into memory.
+from onnxseq.errors import CheckFailed
+from onnxseq.files import PathLike, atomic_write, refuse_to_overwrite
+from onnxseq.model.external_data import move_out
+from onnxseq.model.protos import copied, serialize
+from onnxseq.model.reading import ModelSource, external_data_of
 
 
 def write_model(model: onnx.ModelProto, path: PathLike) -> None:
@@ -23,34 +23,21 @@ def write_model(model: onnx.ModelProto, path: PathLike) -> None:
 
 def write_like(source: ModelSource, model: onnx.ModelProto, path: PathLike) -> None:
     """Weights that the source kept in a file of their own go to `<path>.data`."""
-    if not (external := _external_weights(source)):
+    if not (external := external_data_of(source)).files:
         write_model(model, path)
         return
     data_path = Path(f"{path}.data")
-    for target in (Path(path), data_path):
-        if target.exists() and any(map(target.samefile, set(external.values()))):
-            raise Error(f"{target} holds the weights of {source}, so name the output otherwise")
+    for target in (path, data_path):
+        spare_weights(target, external.files)
     run_checker(serialize(model), path)
-    light = onnx.ModelProto()
-    light.CopyFrom(model)
-    with atomic_write(path) as file, atomic_write(data_path) as data:
-        for tensor in (t for t in light.graph.initializer if t.name in external and t.raw_data):
-            data.write(bytes(-data.tell() % _PAGE))
-            set_external_data(tensor, data_path.name, data.tell(), len(tensor.raw_data))
-            data.write(tensor.raw_data)
-            tensor.ClearField("raw_data")
+    with atomic_write(path) as file:
+        move_out(light := copied(model), external.names, data_path)
         file.write(serialize(light))
 
 
-def _external_weights(source: ModelSource) -> dict[str, Path]:
-    """The file of each weight that is not in the model's own."""
-    if isinstance(source, onnx.ModelProto):
-        return {}
-    return {
-        tensor.name: Path(source).parent / ExternalDataInfo(tensor).location
-        for tensor in read_model(source, external_data=False).graph.initializer
-        if uses_external_data(tensor)
-    }
+def spare_weights(path: PathLike | None, files: Iterable[PathLike | None]) -> None:
+    """Refuses to write to one of the `files` that a source's weights are in."""
+    refuse_to_overwrite(path, *files, weights_of="the source")
 
 
 def run_checker(model: onnx.ModelProto | bytes, path: PathLike) -> None:

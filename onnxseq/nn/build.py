@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -15,6 +16,7 @@ from onnxseq.graph.building import INT64, IR_VERSION, constant, dims
 from onnxseq.graph.checks import checked_lengths
 from onnxseq.graph.emit import finish
 from onnxseq.model import signature
+from onnxseq.model.protos import check_size
 from onnxseq.model.signature import LENGTHS_SUFFIX, Port
 from onnxseq.nn.examples import Example, readings
 from onnxseq.nn.flow import Flow, Tree
@@ -28,7 +30,8 @@ class Built:
     model: onnx.ModelProto
     runs_user_code: bool  # inside VariableLength, where only running it shows that it is safe
     # The data of initializers that `model` only declares.
-    held_back: dict[str, np.ndarray] = field(default_factory=dict)
+    held_back: dict[str, np.ndarray]
+    weight_files: list[Path]  # the external data that it was read from
 
 
 def build(layer: Layer, args: tuple[Any, ...] | None, hold_back: int | None = None) -> Built:
@@ -76,8 +79,10 @@ class _Builder:
         metadata = signature.to_metadata(
             (inputs,) if single else inputs, outputs, self.scope.mixes_batch, ample
         )
+        check_size(sum(weight.const_value.nbytes for weight in graph.initializers.values()))
         held = {} if hold_back is None else self._hold_back(hold_back)
-        return Built(finish(self.op, metadata), self.scope.runs_user_code, held)
+        model = finish(self.op, metadata)
+        return Built(model, self.scope.runs_user_code, held, self.scope.weight_files)
 
     def _hold_back(self, least: int) -> dict[str, np.ndarray]:
         held = {}

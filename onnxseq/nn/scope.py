@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Mapping
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import onnx_ir as ir
@@ -41,6 +42,7 @@ class Scope:
         self._strides: dict[ir.Value, int] = {}
         self.mixes_batch = False
         self.runs_user_code = False
+        self.weight_files: list[Path] = []  # The external data of the graphs that it wraps.
         self.unchecked: dict[ir.Value, ir.Value] = {}  # Rows before their count was checked.
         self._names: dict[int, str] = {}  # Layers that hold one array share its first name.
         for name, array in root.weights().items():

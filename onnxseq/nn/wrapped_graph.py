@@ -26,7 +26,7 @@ from onnxseq.graph.building import (
 from onnxseq.graph.quarantine import finite_steps, poison
 from onnxseq.model.normalise import normalised
 from onnxseq.model.opset import at_our_opset
-from onnxseq.model.reading import ModelSource, read_model
+from onnxseq.model.reading import ModelSource, external_data_of, read_model
 from onnxseq.nn.flow import Flow, Refusal, Tree, one_tensor
 from onnxseq.nn.layer import Layer
 from onnxseq.nn.scope import Scope
@@ -39,6 +39,7 @@ class WrappedGraph(Layer):
     def __init__(self, source: ModelSource, gap: int) -> None:
         model = _prepared(read_model(source))
         super().__init__(model.graph.name)
+        self._weight_files = external_data_of(source).files
         self._plan, self._opsets, self._graph = Plan(gap), model.opset_imports, model.graph
         ports = (*self._graph.inputs, *self._graph.outputs)
         if len(self._graph.inputs) not in (1, 2) or any(
@@ -64,6 +65,7 @@ class WrappedGraph(Layer):
         if x.lengths is None:
             raise Refusal("expected a ragged batch")
         scope.runs_user_code = True
+        scope.weight_files += self._weight_files
         finite = finite_steps(op, x.value, x.lengths) if x.dtype in _FLOATS else None
         steps = x.value if finite is None else scope.emit(ZeroMask(), x.value, op.Not(finite))
         plan = (x.lengths, *scope.emit(self._plan, x.lengths))

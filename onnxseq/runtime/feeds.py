@@ -133,7 +133,7 @@ def _add(feeds: Feeds, signature: Signature, tree: Tree, value: Any) -> None:
             raise InputError(f"expected {tree.value!r}, which was built in at export, got {got}")
     elif isinstance(tree, Named) and isinstance(value, Mapping):
         entries = dict(zip(tree.names, tree, strict=True))
-        needed = {name for name, entry in entries.items() if not isinstance(entry, Fixed)}
+        needed = {name for name, entry in entries.items() if any(leaves(entry))}
         if not needed <= value.keys() <= entries.keys():
             raise InputError(f"expected a dict with the keys {list(entries)}, got {list(value)}")
         for name, item in value.items():

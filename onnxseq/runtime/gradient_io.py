@@ -11,7 +11,7 @@ import numpy as np
 import onnx
 
 from onnxseq.errors import Error, InputError
-from onnxseq.model.signature import Port, Signature, leaves
+from onnxseq.model.signature import Named, Port, Signature, Tree, leaves
 from onnxseq.ragged import unchecked
 from onnxseq.runtime.feeds import Feeds, flatten, unflatten
 
@@ -65,14 +65,14 @@ class GradientCalls:
         outline.graph.initializer.extend(onnx.TensorProto(name=t.name) for t in graph.initializer)
         outline.graph.node.extend(onnx.NodeProto(domain=d) for d in {n.domain for n in graph.node})
         self._forward = Signature.of(outline)
-        seeds = _map_ports(self._seed_port, self._forward.outputs, drop_none=True)
+        seeds = self._seeds(self._forward.outputs)
         self._signature = dataclasses.replace(self._forward, inputs=(*self._forward.inputs, seeds))
         self._ragged = [port for port in leaves(self._forward.outputs) if port.ragged]
 
     def flatten(self, args: Sequence[Any], named: Mapping[str, Any]) -> tuple[Feeds, Feeds]:
         """The feeds, and the lengths that came with the gradient of each ragged output."""
         feeds = flatten(self._signature, args, named)
-        seeds = {port.lengths: self._seed_port(port) for port in self._ragged}
+        seeds = {port.lengths: self._seeds(port) for port in self._ragged}
         return feeds, {name: feeds.pop(seed.lengths) for name, seed in seeds.items() if seed}
 
     def unflatten(self, feeds: Feeds, lengths: Feeds, results: Mapping[str, Any]) -> Gradients:
@@ -96,15 +96,19 @@ class GradientCalls:
             {name: results[name + SUFFIX] for name in self._ports.wrt if name not in names},
         )
 
-    def _seed_port(self, port: Port) -> Port | None:
-        differentiable = port.name in self._ports.outputs
-        return dataclasses.replace(port, name=port.name + SUFFIX) if differentiable else None
+    def _seeds(self, outputs: Tree) -> Any:
+        """The ports of their gradients, in the same tables. An output without one is left out."""
+        if isinstance(outputs, Port):
+            seed = dataclasses.replace(outputs, name=outputs.name + SUFFIX)
+            return seed if outputs.name in self._ports.outputs else None
+        seeds = [self._seeds(entry) for entry in outputs]
+        if isinstance(outputs, Named):
+            pairs = zip(outputs.names, seeds, strict=True)
+            return Named.of({name: seed for name, seed in pairs if seed is not None})
+        return tuple(seed for seed in seeds if seed is not None)
 
 
-def _map_ports(function: Callable[[Port], Any], tree: Any, drop_none: bool = False) -> Any:
+def _map_ports(function: Callable[[Port], Any], tree: Tree) -> Any:
     if isinstance(tree, Port):
         return function(tree)
-    entries = tree.items() if isinstance(tree, Mapping) else enumerate(tree)
-    mapped = {key: _map_ports(function, entry, drop_none) for key, entry in entries}
-    kept = {key: entry for key, entry in mapped.items() if entry is not None or not drop_none}
-    return kept if isinstance(tree, Mapping) else tuple(kept.values())
+    return tuple(_map_ports(function, entry) for entry in tree)

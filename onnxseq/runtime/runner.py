@@ -11,12 +11,14 @@ import onnx
 
 from onnxseq.errors import Error, InputError
 from onnxseq.files import stamp
+from onnxseq.model.external_data import ExternalData
 from onnxseq.model.operators import check_nodes
-from onnxseq.model.protos import walk
-from onnxseq.model.reading import ModelSource, model_files, read_model, serialize
+from onnxseq.model.protos import MOST_BYTES, serialize, walk
+from onnxseq.model.reading import ModelSource, read_model
 from onnxseq.model.signature import Signature
 from onnxseq.runtime.backends import native
 from onnxseq.runtime.backends.onnxruntime import (
+    core_of,
     new_options,
     open_session,
     run_into,
@@ -28,7 +30,7 @@ from onnxseq.runtime.gradient_io import GradientCalls, GradientPorts
 
 BACKENDS = ("reference", "extensions", "portable", "native")
 MAX_THREADS = 4096
-_MOST_BYTES = 2**31 - 2**20  # in one serialised model
+_ON_ONNXRUNTIME = ("portable", "native")  # Their engine is its session.
 
 
 class Backend(Protocol):
@@ -55,11 +57,8 @@ class Runner:
         if backend == "auto":
             backend = "native" if native.is_built() else "portable"
         self.backend = backend
-        # onnxruntime reads external data by itself, and then takes models beyond 2 GiB.
         proto = read_model(model, external_data=False)
-        files = [] if isinstance(model, onnx.ModelProto) else model_files(model, proto)
-        if len(files) > 1 and backend in ("reference", "extensions"):
-            proto = read_model(model)
+        files, data_folder = _find_weights(model, proto, backend)
         check_nodes(proto)
         self.signature = Signature.of(proto)
         ports = GradientPorts.of(proto)
@@ -70,11 +69,11 @@ class Runner:
         )
         # onnxruntime holds on to these bytes too, so keeping them for a pickle costs nothing.
         self._content = None if files else serialize(proto)
-        self.engine = _open(self._content or model, proto, backend, threads, providers)
+        source = proto if data_folder else self._content or model
+        self.engine = _open(source, proto, data_folder, backend, threads, providers)
         self.stamps = [stamp(file) for file in files]
-        # onnxruntime's Python wrapper spends microseconds on checks that its core repeats.
-        wrapped = backend in ("native", "portable") and not self._aborts_on_empty
-        self._core = getattr(self.engine, "_sess", None) if wrapped else None
+        is_direct = backend in _ON_ONNXRUNTIME and not self._aborts_on_empty
+        self._core = core_of(self.engine) if is_direct else None
 
     def run_all(self, feeds: dict[str, Any]) -> list[Any]:
         """Every output, in the order of `output_names`, by the shortest way."""
@@ -103,7 +102,7 @@ class Runner:
         elif self._aborts_on_empty:
             self._refuse_empty(feeds)
         try:
-            if into and self.backend in ("native", "portable"):
+            if into and self.backend in _ON_ONNXRUNTIME:
                 return run_into(self.engine, output_names, feeds, into)
             return self.engine.run(output_names, feeds)
         except Exception as error:
@@ -136,7 +135,7 @@ class Runner:
             if not Path(loaded[0]).exists() or stamp(loaded[0]) != loaded:
                 raise Error(f"cannot pickle the session: {loaded[0]} has changed since it loaded")
         path = self.stamps[0][0]
-        fits = sum(size for _, size, _ in self.stamps) < _MOST_BYTES
+        fits = sum(size for _, size, _ in self.stamps) < MOST_BYTES - 2**20  # Fields have headers.
         return serialize(read_model(path)) if fits else path
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -148,9 +147,24 @@ def reopen(source: bytes | str, *options: Any) -> Runner:
     return Runner(onnx.load_from_string(source) if isinstance(source, bytes) else source, *options)
 
 
+def _find_weights(
+    source: ModelSource, model: onnx.ModelProto, backend: str
+) -> tuple[list[Path], str | None]:
+    """The model's files, and the folder of the external data that is left to onnxruntime."""
+    if isinstance(source, onnx.ModelProto):
+        return [], None
+    external = ExternalData(model, source)
+    files = [Path(source), *external.files]
+    if external.files and backend in _ON_ONNXRUNTIME:  # That way it takes models beyond 2 GiB.
+        return files, external.relocate()
+    external.load()
+    return files, None
+
+
 def _open(
     source: Any,
     model: onnx.ModelProto,
+    data_folder: str | None,
     backend: str,
     threads: int | None,
     providers: Sequence[Any] | None,
@@ -165,7 +179,7 @@ def _open(
         from onnxseq.runtime.backends.extensions import ExtensionsBackend
 
         return ExtensionsBackend(model, threads, providers)
-    options = new_options(threads)
+    options = new_options(threads, data_folder)
     if backend == "native":
         native.register(options)
     return open_session(source, options, providers, extensions=uses_extensions(model))

@@ -14,8 +14,10 @@ from tqdm import tqdm
 
 from onnxseq.analysis.roles import roles_of
 from onnxseq.errors import Error
-from onnxseq.files import PathLike, atomic_write
-from onnxseq.model.reading import ModelSource, read_model, serialize
+from onnxseq.files import PathLike
+from onnxseq.model.protos import copied
+from onnxseq.model.reading import ModelSource, external_data_of, read_model
+from onnxseq.model.saving import spare_weights, write_model
 from onnxseq.model.signature import Signature
 from onnxseq.runtime.feeds import Feeds, flatten
 from onnxseq.runtime.runner import Runner
@@ -63,7 +65,8 @@ class Trainer:
         backend: str = "auto",
         threads: int | None = None,
     ) -> None:
-        if isinstance(loss, str) and loss not in BUILT_IN and not Path(loss).exists():
+        own_loss = None if isinstance(loss, str) and loss in BUILT_IN else loss
+        if isinstance(own_loss, str) and not Path(own_loss).exists():
             raise Error(f"expected a loss of {', '.join(BUILT_IN)} or an ONNX model, got {loss!r}")
         if ignore_label is not None and loss != "cross_entropy":
             raise Error("ignore_label is for cross_entropy only")
@@ -80,10 +83,12 @@ class Trainer:
             whole("seed", seed, least=0),
         )
         source, self._options = read_model(model), (backend, threads)
+        self._files = [] if isinstance(model, onnx.ModelProto) else [Path(model).absolute()]
+        self._weight_files = [*external_data_of(model).files, *external_data_of(own_loss).files]
         self._graph = step_graph(source, self._recipe)
         self._roles = roles_of(source, Signature.of(source))
         # The model less the weights that the state holds. Only a fresh copy frees their memory.
-        self._outline = _copy(_with_data(source, dict.fromkeys(self._graph.weights, np.empty(0))))
+        self._outline = copied(_with_data(source, dict.fromkeys(self._graph.weights, np.empty(0))))
         self._state, self._graph.state = self._graph.state, {}
         self._runner = Runner(self._graph.model, backend, threads)
         self._outputs = [LOSS, COUNT, *(name + NEXT for name in self._state)]
@@ -143,13 +148,13 @@ class Trainer:
                     bar.set_postfix(epoch=len(done.history) + 1, loss=f"{loss:.4f}", refresh=False)
                     bar.update()
                     if checkpoint is not None and self.steps % every == 0:
-                        checkpoints.save(checkpoint, self._state, done)
+                        self._save(checkpoint, done)
                 epoch = {"loss": done.total / max(done.count, 1)}
                 if held_out is not None:
                     epoch["validation_loss"] = self._evaluate(held_out, batch_size)
                 done = Progress(done.plan, [*done.history, epoch])
                 if checkpoint is not None:
-                    checkpoints.save(checkpoint, self._state, done)
+                    self._save(checkpoint, done)
         return done.history
 
     def weights(self) -> dict[str, np.ndarray]:
@@ -163,12 +168,12 @@ class Trainer:
 
     def export(self, path: PathLike) -> None:
         """Writes `model`, whole or not at all."""
-        with atomic_write(path) as file:
-            file.write(serialize(self.model))
+        spare_weights(path, self._weight_files)
+        write_model(self.model, path)
 
     def step_graph(self) -> onnx.ModelProto:
         """One whole step, for any onnxruntime. Its state inputs default to the current state."""
-        model = _copy(self._graph.model)
+        model = copied(self._graph.model)
         defaults = self._state | {RATE: self._rate()}
         model.graph.initializer.extend(
             onnx.numpy_helper.from_array(a, n) for n, a in defaults.items()
@@ -177,7 +182,7 @@ class Trainer:
 
     def save_checkpoint(self, path: PathLike) -> None:
         """Writes the weights, the optimizer's state and the step number."""
-        checkpoints.save(path, self._state, None)
+        self._save(path, None)
 
     def load_checkpoint(self, path: PathLike) -> None:
         self._state, _ = checkpoints.load(path, self._state)
@@ -220,6 +225,10 @@ class Trainer:
     def _rate(self) -> np.ndarray:
         return np.array(number("learning_rate", self._schedule(self.steps)), np.float32)
 
+    def _save(self, path: PathLike, progress: Progress | None) -> None:
+        spare_weights(path, [*self._files, *self._weight_files])
+        checkpoints.save(path, self._state, progress)
+
     def _resume(self, path: PathLike | None, plan: dict[str, int]) -> Progress:
         if path is None or not Path(path).exists():
             return Progress(plan)
@@ -230,14 +239,8 @@ class Trainer:
         return done or Progress(plan)
 
 
-def _copy(model: onnx.ModelProto) -> onnx.ModelProto:
-    copy = onnx.ModelProto()
-    copy.CopyFrom(model)
-    return copy
-
-
 def _with_data(model: onnx.ModelProto, weights: dict[str, np.ndarray]) -> onnx.ModelProto:
-    copy = _copy(model)
+    copy = copied(model)
     for tensor in copy.graph.initializer:
         if tensor.name in weights:
             tensor.ClearField("float_data")

@@ -163,6 +163,21 @@ def test_a_gradient_of_the_wrong_shape_is_an_error(backend):
         session(*EXAMPLE, sequences([1, 2], 4))
 
 
+def test_a_model_that_returns_a_dict_takes_a_dict_of_gradients():
+    class Heads(torch.nn.Module):
+        def forward(self, x):
+            return {"best": x.argmax(-1), "double": 2 * x, "none": None, "more": {"square": x * x}}
+
+    x, ones = np.float32([[1, 2], [4, 3]]), np.ones((2, 2))
+    session = onnxseq.Session(onnxseq.grad(onnxseq.export(Heads(), (torch.tensor(x),)), "x"))
+    y, dx, _ = session(x, {"more": {"square": ones}, "double": 10 * ones})
+    assert list(y) == ["best", "double", "none", "more"]
+    assert_close(dx, 20 + 2 * x)
+    assert_close(session(x, (10 * ones, (), (ones,))).inputs, dx)
+    with pytest.raises(onnxseq.Error, match="expected a dict with the keys"):
+        session(x, {"double": ones})
+
+
 def test_a_file_as_downloaded(tmp_path, rng, capsys):
     """Opset 11, a local function, external data, and a Softmax with the old meaning."""
     text = """g (float[N, 20, 30] x) => (float[N, 20, 30] y) { h = mine.Block(x, w) y = Softmax(h) }

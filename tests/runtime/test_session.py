@@ -6,6 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import onnx
+import onnxruntime
 import pytest
 from support import assert_close, parse, run_python, sequences
 
@@ -96,6 +97,16 @@ def test_external_data(tmp_path, backend):
     (tmp_path / "w").unlink()
     with pytest.raises(onnxseq.Error):
         onnxseq.Session(tmp_path / "m.onnx", backend)
+
+
+def test_registering_twice_is_harmless():
+    layer = nn.VariableLength(nn.GRU(4, 2))
+    options = onnxseq.register(onnxseq.register(onnxruntime.SessionOptions()))
+    session = onnxruntime.InferenceSession(
+        onnxseq.export(layer, (BATCH,)).SerializeToString(), options
+    )
+    (y,) = session.run(["y"], {"x": np.concatenate(BATCH), "x_lengths": np.array([3, 0, 2])})
+    assert_close(y, layer(BATCH).values)
 
 
 def test_threads_share_a_session(backend):

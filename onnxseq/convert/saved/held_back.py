@@ -8,10 +8,9 @@ from collections.abc import Mapping
 import numpy as np
 import onnx
 
-from onnxseq.errors import Error
+from onnxseq.model.protos import check_size, copied
 
 _GRAPH, _INITIALIZER, _RAW_DATA = 7, 5, 9  # The numbers of those fields in onnx.proto.
-_LARGEST_FILE = 2**31 - 1
 
 
 def with_weights_as_inputs(
@@ -38,14 +37,12 @@ def pieces(model: onnx.ModelProto, held: Mapping[str, np.ndarray]) -> list[bytes
         graph += _field(_INITIALIZER, [tensor.SerializeToString(), *_field(_RAW_DATA, [data])])
     rest.ClearField("graph")
     whole = [rest.SerializeToString(), *_field(_GRAPH, graph)]
-    if sum(map(len, whole)) > _LARGEST_FILE:
-        raise Error("the model exceeds the 2 GiB that fit in one ONNX file")
+    check_size(sum(map(len, whole)))
     return whole
 
 
 def _without(model: onnx.ModelProto, held: Mapping[str, np.ndarray]) -> onnx.ModelProto:
-    rest = onnx.ModelProto()
-    rest.CopyFrom(model)
+    rest = copied(model)
     for entries in (rest.graph.initializer, rest.graph.value_info):
         for index in reversed(range(len(entries))):
             if entries[index].name in held:

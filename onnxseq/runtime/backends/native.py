@@ -13,6 +13,8 @@ from onnxseq.errors import Error
 if TYPE_CHECKING:
     import onnxruntime
 
+_REGISTERED = "onnxseq.registered"
+
 
 class Kernels(NamedTuple):
     instruction_set: str
@@ -28,9 +30,13 @@ def library_path() -> str:
 
 
 def register(session_options: onnxruntime.SessionOptions) -> onnxruntime.SessionOptions:
-    """Adds the native kernels to `session_options`, and returns it."""
+    """Adds the native kernels to `session_options`, unless it has them, and returns it."""
     kernels()  # Turns a wrong ONNXSEQ_MAX_ISA into our own error.
-    session_options.register_custom_ops_library(library_path())
+    try:
+        session_options.get_session_config_entry(_REGISTERED)
+    except RuntimeError:  # onnxruntime would refuse to load with the same domains twice.
+        session_options.register_custom_ops_library(library_path())
+        session_options.add_session_config_entry(_REGISTERED, "1")
     return session_options
 
 

@@ -14,17 +14,22 @@ import onnxruntime
 
 from onnxseq.errors import Error, InputError
 from onnxseq.graph.checks import failed_check
-from onnxseq.model.protos import all_nodes
-from onnxseq.model.reading import ModelSource, serialize
+from onnxseq.model.protos import all_nodes, serialize
+from onnxseq.model.reading import ModelSource
 
 EXTENSIONS_DOMAINS = ("ai.onnx.contrib", "com.microsoft.extensions")
 _FATAL_ONLY = 4
+_DATA_FOLDER = "session.model_external_initializers_file_folder_path"
 
 
-def new_options(threads: int | None = None) -> onnxruntime.SessionOptions:
+def new_options(
+    threads: int | None = None, data_folder: str | None = None
+) -> onnxruntime.SessionOptions:
     options = onnxruntime.SessionOptions()
     options.log_severity_level = _FATAL_ONLY  # It logs each error that it also raises.
     options.intra_op_num_threads = threads or 0
+    if data_folder is not None:
+        options.add_session_config_entry(_DATA_FOLDER, data_folder)
     return options
 
 
@@ -62,6 +67,11 @@ def open_session(
         return onnxruntime.InferenceSession(content, options, providers, enable_fallback=False)
     except Exception as error:
         raise translate(error, "onnxruntime cannot load the model") from error
+
+
+def core_of(session: Any) -> Any:
+    """Private. The Python wrapper calls it after microseconds of checks, which it repeats."""
+    return session._sess
 
 
 def run_into(
