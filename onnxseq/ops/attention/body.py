@@ -121,7 +121,7 @@ class Grouping:
         return self.op.Reshape(x, vector(self.op, -1, self.head_size))
 
     def join(self, parts: Sequence[ir.Value]) -> ir.Value:
-        """The groups' results as a ragged grouping."""
+        """The groups' results as a ragged batch."""
         op = self.op
         rows = op.Gather(op.Concat(*map(self.by_head, parts), axis=0), self._slots)
         return reshape(op, rows, op.Shape(self.like), dims(self.like))
