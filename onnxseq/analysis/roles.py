@@ -102,6 +102,15 @@ def roles_of(
     return [replace(r, batch_axis=1) if has_batch and _is_state(r) else r for r in roles]
 
 
+def roles_for_rows(model: onnx.ModelProto) -> list[Role]:
+    """For inputs that come row by row: `DATA` is what cannot be made up, and some input is."""
+    roles = roles_of(model, Signature.of(model))
+    data = [role for role in roles if role.kind in (DATA, COUNTS)]
+    # In a product with a mask, either side looks like the mask.
+    data = data or [r for r in roles if not re.search("mask|len", r.port.name.lower())] or roles
+    return [replace(role, kind=DATA) if role in data else role for role in roles]
+
+
 def _kind_by_name(port: Port) -> str:
     return next((k for k, name in _KINDS_BY_NAME.items() if re.search(name, port.name)), DATA)
 

@@ -22,7 +22,7 @@ def read_sample(
     """By input name: an .npz file, or the first rows of a data set."""
     if is_npz(path):
         return read_npz(path, signature)
-    feeds = first_rows(path, model, signature, most)
+    feeds = first_rows(path, model, most)
     return {port.name: _from_arrays(port, feeds) for port in leaves(signature.inputs)}
 
 

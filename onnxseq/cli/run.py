@@ -15,12 +15,13 @@ from typing import Any
 
 from tqdm import tqdm
 
+from onnxseq.batching.batcher import BATCH_STEPS
+from onnxseq.batching.outputs import POOLS
 from onnxseq.cli import common, datafiles
 from onnxseq.datasets.job import Executor, protect_inputs, run_job
 from onnxseq.datasets.one_batch import run_one_batch
-from onnxseq.datasets.outputs import POOLS
-from onnxseq.datasets.plan import BATCH_STEPS, Settings
 from onnxseq.datasets.scoring import BadRowError
+from onnxseq.datasets.wiring import Settings
 from onnxseq.errors import Error, printable
 from onnxseq.runtime.runner import MAX_THREADS, Runner
 

@@ -1,1 +1,1 @@
-"""Scoring data sets: Arrow, files and Ray."""
+"""Scoring data sets: from files, through `batching`, to a file, here or on Ray."""

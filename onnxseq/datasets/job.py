@@ -3,34 +3,30 @@
 from __future__ import annotations
 
 import hashlib
-import os
 import secrets
 import sys
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import ExitStack, closing, contextmanager, suppress
+from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass, field
 from importlib.metadata import version
 from itertools import chain, islice
-from pathlib import Path
 from typing import Protocol
 
-from onnxseq.datasets.chunks import BadRow, Chunk
-from onnxseq.datasets.formats import Format, JsonLines, Npz
 from onnxseq.datasets.journal import Journal, journal_path
-from onnxseq.datasets.parquet_output import Parquet
-from onnxseq.datasets.plan import Plan, Settings, make_plan
-from onnxseq.datasets.scoring import BadRowError, Part, Scorer
-from onnxseq.datasets.sources import (
+from onnxseq.datasets.read.chunks import BadRow, Chunk
+from onnxseq.datasets.read.sources import (
     PARQUET,
     Source,
     find_sources,
-    is_other_format,
-    kind_by_name,
     read_chunks,
     total_rows,
 )
+from onnxseq.datasets.scoring import BadRowError, Part, Scorer
+from onnxseq.datasets.wiring import Settings, Wiring, wire
+from onnxseq.datasets.write.formats import check_output, format_for
+from onnxseq.datasets.write.scored import Format
 from onnxseq.errors import Error
 from onnxseq.files import atomic_write, is_device, refuse_to_overwrite, stamp
 from onnxseq.model.reading import read_model
@@ -60,16 +56,16 @@ class Task:
     """What there is to do. It pickles."""
 
     sources: list[Source]
-    plan: Plan
+    wiring: Wiring
     form: Format
     skip_bad_rows: bool
     done: int = 0  # chunks
 
     def scorer(self, runner: Runner, threads: int) -> Scorer:
-        return Scorer(runner, self.plan, self.form, self.skip_bad_rows, threads)
+        return Scorer(runner, self.wiring, self.form, self.skip_bad_rows, threads)
 
     def remaining(self, chunks: Iterable[Chunk]) -> Iterator[Chunk]:
-        return islice(self.plan.fit(chunks), self.done, None)
+        return islice(self.wiring.fit(chunks), self.done, None)
 
 
 Executor = Callable[[Task, Runner], Generator[Part, None, None]]
@@ -88,7 +84,8 @@ def run_job(
     """Without `output`, JSON Lines are printed. `where` is Ray, or a number of threads."""
     form = format_for(output, with_nulls=skip_bad_rows)
     sources = find_sources(inputs, bool(settings.tokenizer), listener.note)
-    _check_output(output, form, inputs, skip_bad_rows)
+    if output is not None:
+        check_output(output, form, inputs, skip_bad_rows)
     protect_inputs(output, runner, settings.tokenizer, *(source.path for source in sources))
     streams = any(source.is_stream for source in sources)
     if streams and not isinstance(where, int):
@@ -97,9 +94,7 @@ def run_job(
     # A stream cannot be read again, so its job is like no other.
     job = secrets.token_hex() if streams else _identity(runner, sources, settings)
     sample, chunks = _peek(read_chunks(sources))
-    plan = make_plan(
-        read_model(model, external_data=False), runner, sample, settings, listener.note
-    )
+    wiring = wire(read_model(model, external_data=False), runner, sample, settings, listener.note)
     summary = Summary()
 
     def tally(parts: Iterable[Part]) -> Iterator[bytes]:
@@ -115,7 +110,7 @@ def run_job(
             yield part.content
 
     def new_parts(done: int) -> Generator[Part, None, None]:
-        task = Task(sources, plan, form, skip_bad_rows, done)
+        task = Task(sources, wiring, form, skip_bad_rows, done)
         listener.start(summary.resumed_rows, total)
         if isinstance(where, int):
             return _score_here(task.scorer(runner, where), task.remaining(chunks), listener)
@@ -132,8 +127,8 @@ def run_job(
             with atomic_write(output) as file:
                 parts = chain(journal.replay(), _remembering(fresh, journal))
                 form.write(file, tally(parts), lambda: (p.content for p in journal.replay()))
-    if summary.cut_texts and plan.tokenizer:
-        most = plan.tokenizer.most
+    if summary.cut_texts and wiring.tokenizer:
+        most = wiring.tokenizer.most
         listener.note(f"cut {summary.cut_texts:,} text(s) to {most} tokens: see --max-tokens")
     return summary
 
@@ -144,21 +139,6 @@ def protect_inputs(output: str | None, runner: Runner, *inputs: str | None) -> N
     for target in (output, journal_path(output)) if output else ():
         refuse_to_overwrite(target, model, *inputs)
         refuse_to_overwrite(target, *weights, weights_of=model)
-
-
-def format_for(output: str | None, with_nulls: bool = False) -> Format:
-    name = (output or "").lower()
-    if name.endswith(".npz"):
-        return Npz()
-    if kind_by_name(name) != PARQUET:
-        if is_other_format(name) or name.endswith((".zip", ".npz.gz")):
-            raise Error(
-                f"cannot write {output}: the formats are .parquet, .jsonl, .jsonl.gz and .npz"
-            )
-        return JsonLines(name.endswith(".gz"))
-    if name.endswith(".gz"):
-        raise Error(f"cannot write {output}: Parquet compresses by itself, so leave out .gz")
-    return Parquet(with_nulls)
 
 
 def _peek(chunks: Iterator[Chunk]) -> tuple[Chunk, Iterator[Chunk]]:
@@ -224,22 +204,3 @@ def _identity(runner: Runner, sources: Sequence[Source], settings: Settings) -> 
     arrow = version("pyarrow") if any(source.kind == PARQUET for source in sources) else None
     facts = (version("onnxseq"), arrow, runner.stamps, runner.backend, files, kinds, settings)
     return hashlib.sha256(ascii(facts).encode()).hexdigest()
-
-
-def _check_output(
-    output: str | None, form: Format, inputs: Sequence[str], skip_bad_rows: bool
-) -> None:
-    if output is None:
-        return
-    with suppress(FileNotFoundError):
-        Path(output).stat()  # From Python 3.14, `is_dir` hides a name that is too long.
-    if Path(output).is_dir() or output.endswith(os.sep):
-        raise Error(f"cannot write {output}: expected a file's name, got a folder's")
-    if isinstance(form, Parquet) and is_device(output):
-        raise Error(f"cannot write {output}: Parquet needs a file, not a pipe")
-    if isinstance(form, Npz) and skip_bad_rows:
-        raise Error("an .npz file has no nulls for skipped rows: write Parquet or JSON Lines")
-    target = Path(output).resolve()
-    for given in (Path(path) for path in inputs if path != "-"):
-        if given.is_dir() and target.is_relative_to(given.resolve()):
-            raise Error(f"the output would be inside the input {given}, and be read the next time")

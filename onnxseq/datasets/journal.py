@@ -16,7 +16,7 @@ from typing import Any
 
 from filelock import lock_descriptor
 
-from onnxseq.datasets.chunks import BadRow
+from onnxseq.datasets.read.chunks import BadRow
 from onnxseq.datasets.scoring import Part
 from onnxseq.errors import Error
 from onnxseq.files import hidden_beside

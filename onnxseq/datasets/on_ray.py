@@ -15,13 +15,13 @@ from collections.abc import Generator, Iterator, Sequence
 from contextlib import redirect_stdout
 from dataclasses import dataclass
 from typing import Any
-from unittest import mock
 
 import numpy as np
 
 from onnxseq.datasets.job import Task
+from onnxseq.datasets.ray_internals import count_cpus, talking_to_nobody
+from onnxseq.datasets.read.sources import read_chunks
 from onnxseq.datasets.scoring import Part
-from onnxseq.datasets.sources import read_chunks
 from onnxseq.errors import Error
 from onnxseq.extras import require
 from onnxseq.runtime.runner import Runner, reopen
@@ -67,7 +67,7 @@ class OnRay:
         try:
             if self.address == LOCAL:
                 cpus = self.workers and self.workers * (self.threads or 1)
-                start_local(max(cpus or self.threads or 1, _cpus(ray)), **quiet)
+                start_local(max(cpus or self.threads or 1, count_cpus()), **quiet)
             else:
                 ray.init(self.address, **quiet)
         except (OSError, ValueError, RuntimeError) as error:
@@ -118,12 +118,7 @@ def share_cpus(cpus: Sequence[int], workers: int | None, threads: int | None) ->
 def start_local(cpus: int, **options: Any) -> Any:
     """A Ray that listens on loopback only, and talks to nothing else."""
     ray = _import_ray(local=True)
-    # Even with the dashboard and usage statistics off, its server asks cloud metadata addresses
-    # what machine this is. No option stops that, and Ray Data does not need the server.
-    with (
-        mock.patch("ray._private.node.Node.start_api_server"),
-        mock.patch("ray._private.ray_constants.ENABLE_RAY_CLUSTER", False),
-    ):
+    with talking_to_nobody():
         # Accelerators are left out because Ray asks a metadata address about a TPU.
         return ray.init(
             LOCAL,
@@ -158,10 +153,6 @@ def _knock(address: str) -> None:
         socket.create_connection((host.strip("[]"), int(port)), timeout=30).close()
     except (OSError, UnicodeError) as error:
         raise Error(f"cannot reach Ray at {address}: {error}") from None
-
-
-def _cpus(ray: Any) -> int:
-    return int(ray._private.utils.get_num_cpus())  # It knows about containers' limits.
 
 
 def _last_line(error: Exception) -> str:

@@ -9,10 +9,11 @@ from typing import Any
 
 import numpy as np
 
-from onnxseq.datasets.cells import Cells
-from onnxseq.datasets.formats import Npz, Scored
-from onnxseq.datasets.job import format_for
-from onnxseq.datasets.lines import Lines
+from onnxseq.batching.cells import Cells
+from onnxseq.datasets.read.lines import Lines
+from onnxseq.datasets.write.formats import format_for
+from onnxseq.datasets.write.npz import Npz
+from onnxseq.datasets.write.scored import Scored
 from onnxseq.errors import Error
 from onnxseq.files import atomic_write, write_arrays
 from onnxseq.model.signature import Port, leaves
@@ -38,15 +39,11 @@ def run_one_batch(runner: Runner, inputs: Mapping[str, Any], output: str | None)
         if len(counts) == 1 and sizes == {tuple(counts)} and not signature.mixes_batch:
             rows, columns = counts.pop(), {p.name: _by_sequence(p, results) for p in ports}
         else:
-            rows, columns = 1, {name: _dense(y[np.newaxis]) for name, y in results.items()}
+            rows, columns = 1, {name: Cells.stacked(y[np.newaxis]) for name, y in results.items()}
         no_columns = Lines("", ["{}"] * rows, list(range(rows)))
         form.write(file, [form.encode(Scored(no_columns, np.arange(rows), columns))], tuple)
 
 
 def _by_sequence(port: Port, results: Mapping[str, np.ndarray]) -> Cells:
     values = results[port.name]
-    return Cells.of(values, results[port.lengths][:, np.newaxis]) if port.ragged else _dense(values)
-
-
-def _dense(values: np.ndarray) -> Cells:
-    return Cells.of(values, np.empty((len(values), 0), np.int64))
+    return Cells.ragged(values, results[port.lengths]) if port.ragged else Cells.stacked(values)

@@ -5,17 +5,16 @@ from __future__ import annotations
 import numpy as np
 import onnx
 
-from onnxseq.datasets import batches
-from onnxseq.datasets.cells import Faults
-from onnxseq.datasets.chunks import BadRow
-from onnxseq.datasets.inputs import DATA, bind_inputs
-from onnxseq.datasets.sources import find_sources, read_chunks
+from onnxseq.analysis.roles import DATA
+from onnxseq.batching import batches
+from onnxseq.batching.cells import Faults
+from onnxseq.datasets.columns import bind_columns
+from onnxseq.datasets.read.sources import find_sources, read_chunks
 from onnxseq.errors import Error, InputError
-from onnxseq.model.signature import Signature
 from onnxseq.runtime.feeds import Feeds
 
 
-def first_rows(path: str, model: onnx.ModelProto, signature: Signature, most: int) -> Feeds:
+def first_rows(path: str, model: onnx.ModelProto, most: int) -> Feeds:
     chunks = read_chunks(find_sources([path], False, lambda note: None))
     if (chunk := next(filter(len, chunks), None)) is None:
         raise Error(f"{path} has no rows")
@@ -24,19 +23,19 @@ def first_rows(path: str, model: onnx.ModelProto, signature: Signature, most: in
     def refuse(column: str | None, faults: Faults) -> None:
         if faults:
             row = min(faults)
-            raise InputError(str(BadRow(chunk.path, *chunk.place(row), column, faults[row])))
+            raise InputError(str(chunk.bad_row(row, column, faults[row])))
 
     refuse(None, chunk.unreadable())
-    inputs = bind_inputs(model, signature, chunk, {}, False)
+    inputs, _ = bind_columns(model, chunk, {}, False)
     only_one = sum(x.kind == DATA for x in inputs) == 1
     columns = {}
     for x in inputs:
-        if x.column:
+        if x.is_given:
             faults: Faults = {}
-            columns[x.name] = chunk.cells(x.column, only_one, x.shape, x.dtype, faults)
-            refuse(x.column, faults)
+            columns[x.name] = chunk.cells(x.name, only_one, x.shape, x.dtype, faults)
+            refuse(x.name, faults)
     rows = np.arange(len(chunk) if all(x.takes_batches for x in inputs) else 1)
-    pad = any(x.marks_padding for x in inputs) and all(None not in x.shape[1:] for x in inputs)
+    pad = any(x.marks_our_padding for x in inputs) and all(None not in x.shape[1:] for x in inputs)
     if not pad:  # Then only rows of one shape fit in a batch.
         rows = max(batches.split(inputs, columns, rows, batches.SAME_SHAPE, 2**62), key=len)
     return batches.build(inputs, columns, rows, pad).feeds

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from onnxseq.datasets.cells import Cells
+from onnxseq.batching.cells import Cells
 from onnxseq.errors import Error
 from onnxseq.extras import require
 
@@ -42,10 +42,10 @@ class Tokenizer:
             encodings, cut = self._engine.encode(texts)
         except Exception as error:
             raise Error(f"the tokenizer failed: {error}") from None
-        lengths = np.fromiter(map(len, encodings), np.int64, len(encodings))[:, np.newaxis]
+        lengths = np.fromiter(map(len, encodings), np.int64, len(encodings))
         ids = np.fromiter(chain.from_iterable(e.ids for e in encodings), np.int64)
         types = np.fromiter(chain.from_iterable(e.type_ids for e in encodings), np.int64)
-        return Cells.of(ids, lengths), Cells.of(types, lengths), cut
+        return Cells.ragged(ids, lengths), Cells.ragged(types, lengths), cut
 
 
 class _Compiled:

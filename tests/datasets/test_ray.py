@@ -19,15 +19,16 @@ from support.scoring import PADDED, random_ids, runner, save_model, write_rows
 
 import onnxseq
 from onnxseq.datasets.on_ray import share_cpus
+from onnxseq.datasets.ray_internals import count_cpus, talking_to_nobody
 
 # Kills the worker that holds the seventh file, once, and notes which workers score.
 KILLING = """
 import os, signal, sys
 from pathlib import Path
 from onnxseq.cli import main
-from onnxseq.datasets import job
+from onnxseq.datasets.write import formats
 
-class Deadly(job.Parquet):
+class Deadly(formats.Parquet):
     def encode(self, scored, folder=Path.cwd()):
         with (folder / "workers").open("a") as log:
             print(os.getpid(), file=log)
@@ -36,7 +37,7 @@ class Deadly(job.Parquet):
             os.kill(os.getpid(), signal.SIGKILL)
         return super().encode(scored)
 
-job.Parquet = Deadly
+formats.Parquet = Deadly
 sys.exit(main(sys.argv[1:]))
 """
 
@@ -105,6 +106,14 @@ def test_a_cluster_finishes_a_job_that_one_process_began(run, isolated):
     facts = json.loads(isolated(sys.executable, "-c", CLUSTER, *flags))
     assert (facts["resumed_rows"], facts["rows"]) == (100, 201)
     assert Path("ray.jsonl").read_text() == run("m.onnx data --skip-bad-rows").out
+
+
+@pytest.mark.outside
+def test_rays_private_parts_are_still_there():
+    """Nothing is started. The first test shows that they still do their job."""
+    need(importlib.util.find_spec("ray"), "ray")
+    with talking_to_nobody():
+        assert count_cpus() >= 1
 
 
 @pytest.mark.parametrize(

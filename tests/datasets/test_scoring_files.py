@@ -27,8 +27,9 @@ from support.scoring import (
     write_rows,
 )
 
-from onnxseq.datasets import lines, parquet, plan
+from onnxseq.datasets import wiring
 from onnxseq.datasets.journal import Journal
+from onnxseq.datasets.read import lines, parquet
 
 IDS = random_ids(40)
 ROWS = [{"n": n, "ids": ids} for n, ids in enumerate(IDS)]
@@ -138,6 +139,15 @@ def test_a_folder_as_spark_writes_it(kind, run):
         assert_scored(output, [row | {"day": "a/b" if row["n"] < 20 else "c"} for row in ROWS])
 
 
+def test_partitions_of_json_lines_need_no_pyarrow(run, monkeypatch):
+    for number, day in enumerate(["9", "007", "__HIVE_DEFAULT_PARTITION__"]):
+        write_rows(f"data/day={day}/a.jsonl", [ROWS[number]])
+    for name in [name for name in sys.modules if name.startswith("pyarrow")]:
+        monkeypatch.setitem(sys.modules, name, None)
+    rows = map(json.loads, run("m.onnx data").out.splitlines())
+    assert [(row["n"], row["day"]) for row in rows] == [(1, "007"), (0, "9"), (2, None)]
+
+
 def test_files_that_store_a_column_in_different_ways(run):
     write_rows("a.parquet", [{"ids": [1], "label": "x"}])
     ids, label = pa.array([[2]], pa.large_list(pa.int8())), pa.array(["y"]).dictionary_encode()
@@ -176,7 +186,7 @@ def test_chunks_shrink_when_steps_give_many_numbers(run, monkeypatch):
     monkeypatch.setattr(
         Journal, "add", lambda self, part: sizes.append(part.rows) or add(self, part)
     )
-    monkeypatch.setattr(plan, "_CHUNK_RESULTS", 300)
+    monkeypatch.setattr(wiring, "_CHUNK_RESULTS", 300)
     write_rows("in.parquet", [*ROWS, {"n": 0, "ids": [99]}])
     assert "in.parquet, row 40," in run("m.onnx in.parquet -o out.jsonl --skip-bad-rows").err
     assert max(sizes) < 8
@@ -264,7 +274,8 @@ def test_any_json_is_scored_or_listed(run, values):
 KILLED_JOB = """
 import os, signal, sys
 from onnxseq.cli import main
-from onnxseq.datasets import journal, parquet
+from onnxseq.datasets import journal
+from onnxseq.datasets.read import parquet
 
 parquet.MOST_ROWS, add = 8, journal.Journal.add
 def add_and_die(self, part):

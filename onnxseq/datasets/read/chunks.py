@@ -7,22 +7,32 @@ from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
-from onnxseq.datasets.cells import Cells, Faults, Shape
+from onnxseq.batching.cells import Cells, Faults, Shape
 
 MOST_ROWS = 4096
 MOST_BYTES = 16 * 2**20  # unless one row has more
 
 
-class Chunk(Protocol):
-    """A `column` of None is the whole row, for lines that are not objects."""
+class BadRow(NamedTuple):
+    file: str
+    unit: str  # line or row
+    number: int
+    column: str | None
+    problem: str
 
+    def __str__(self) -> str:
+        column = f", column {self.column}" if self.column else ""
+        return f"{self.file}, {self.unit} {self.number}{column}: {self.problem}"
+
+
+class Chunk(Protocol):
     path: str
 
     def __len__(self) -> int: ...
     def __getitem__(self, rows: slice) -> Chunk: ...
 
-    def place(self, row: int) -> tuple[str, int]:
-        """`line` or `row`, and its number in the file."""
+    def bad_row(self, row: int, column: str | None, problem: str) -> BadRow:
+        """A fault, with its place in the file."""
 
     def size(self, columns: Collection[str]) -> int:
         """Roughly how many numbers these columns hold."""
@@ -48,15 +58,3 @@ class Chunk(Protocol):
 
     def as_table(self, bad: Collection[int]) -> Any:
         """An Arrow table. Values in the `bad` rows may be given up if they do not fit."""
-
-
-class BadRow(NamedTuple):
-    file: str
-    unit: str
-    number: int
-    column: str | None
-    problem: str
-
-    def __str__(self) -> str:
-        column = f", column {self.column}" if self.column else ""
-        return f"{self.file}, {self.unit} {self.number}{column}: {self.problem}"

@@ -11,10 +11,13 @@ from contextlib import suppress
 
 import numpy as np
 
-from onnxseq.datasets.batches import ALONE, PADDED, SAME_SHAPE, Columns, build
-from onnxseq.datasets.cells import Cells, flattened_axes
-from onnxseq.datasets.inputs import DATA, LENGTHS, MASK, Input, padded_inputs, time_symbol
-from onnxseq.datasets.outputs import Output
+from onnxseq.analysis.inputs import fill
+from onnxseq.analysis.roles import DATA
+from onnxseq.batching.batches import ALONE, PADDED, SAME_SHAPE, Batch, Columns, build
+from onnxseq.batching.cells import Cells, flattened_axes
+from onnxseq.batching.inputs import Input, padded_inputs
+from onnxseq.batching.outputs import Output
+from onnxseq.checking.compare import Results, compare
 from onnxseq.errors import Error
 from onnxseq.model.signature import Port
 from onnxseq.runtime.runner import Runner
@@ -22,10 +25,8 @@ from onnxseq.runtime.runner import Runner
 _LENGTHS = np.array([5, 5, 5, 11, 8])  # The first three rows need no padding.
 _SCALES = (1, 8, 200)  # Some models need many steps.
 _MOST_NUMBERS = 2**24  # in one made-up row
-_TOLERANCE = 1e-4
-_MASK_FILL = 1e3  # Scores that a model shuts out would set a tolerance that hides everything.
-
-Results = dict[str, np.ndarray]
+_LARGEST_UNIT = 1e3  # Larger results are likely scores that are shut out, and would hide the rest.
+_MIXES_ROWS = "the model lets the rows of a batch affect each other"
 
 
 def probe(
@@ -50,33 +51,35 @@ class _Trial:
         self.runner, self.inputs, self.lengths = runner, inputs, lengths
         rng, ample = np.random.default_rng(0), runner.signature.ample_sizes
         self.columns: Columns = {
-            x.name: _made_up(x, lengths, max(ample.values(), default=0) + 2, rng)
+            x.name: _rows_of(x, lengths, max(ample.values(), default=0) + 2, rng)
             for x in inputs
             if x.lead is None
         }
-        self.alone = [self._run([row], False) for row in range(len(lengths))]
+        self.alone = [self._run([row]) for row in range(len(lengths))]
 
-    def _run(self, rows: Sequence[int], pad: bool) -> Results:
-        feeds = build(self.inputs, self.columns, np.array(rows), pad).feeds
-        return dict(zip(self.runner.output_names, self.runner.run_all(feeds), strict=True))
+    def _batch(self, rows: Sequence[int], pad: bool = False) -> Batch:
+        return build(self.inputs, self.columns, np.array(rows), pad)
+
+    def _run(self, rows: Sequence[int], pad: bool = False) -> Results:
+        return self.runner.results(self._batch(rows, pad).feeds)
 
     def conclude(self, ports: list[Port], stacked: bool) -> tuple[list[Output], str, str | None]:
         together = None
         if all(x.takes_batches for x in self.inputs):
             with suppress(Error):
-                together = self._run([0, 1, 2], False)
+                together = self._run([0, 1, 2])
         outputs = [self._output(port, together, stacked) for port in ports]
         if together is None:
             return outputs, ALONE, "the model takes no batches" if stacked else None
         if any(output.batch_axis is None for output in outputs):
             return outputs, ALONE, "an output has no batch axis"
         if not self._agrees(outputs, [0, 1, 2], False):
-            return outputs, ALONE, "the model lets the rows of a batch affect each other"
+            return outputs, ALONE, _MIXES_ROWS
         if any(x.port.ragged for x in self.inputs):
             if self._agrees(outputs, [2, 3, 4], False):
                 return outputs, SAME_SHAPE, None
             if not any(x.has_steps and not x.port.ragged for x in self.inputs):
-                return outputs, ALONE, "the model lets the rows of a batch affect each other"
+                return outputs, ALONE, _MIXES_ROWS
         elif (
             _can_pad(self.inputs)
             and _show_small_changes(outputs)
@@ -105,27 +108,26 @@ class _Trial:
         ]
         varying = [at for at, own in enumerate(sizes) if len(set(own)) > 1]
         if port.ragged:
-            return Output(port, port.name, (None, *shape[1:]), 0, 0)
+            return Output(port, (None, *shape[1:]), 0, 0)
         capacity = next((x.capacity for x in self.inputs if x.capacity), None)
         if capacity and len(padded_inputs(self.inputs)) > 1:  # It may have the steps of either.
-            return Output(port, port.name, tuple(shape), axis)
+            return Output(port, tuple(shape), axis)
         if not varying and len(sizes) > 1 and sizes[0][0] == capacity:
-            return Output(port, port.name, (None, *shape[1:]), axis, 0, True)
+            return Output(port, (None, *shape[1:]), axis, 0, True)
         if len(varying) != 1:
             fixed = _fixed_steps(self.inputs)
             has_steps = not varying and len(sizes) > 1 and sizes[0][0] == fixed
-            return Output(port, port.name, tuple(shape), axis, 0 if has_steps else None, has_steps)
+            return Output(port, tuple(shape), axis, 0 if has_steps else None, has_steps)
         per_step = sizes[varying[0]] == self.lengths.tolist()
-        return Output(port, port.name, tuple(shape), axis, varying[0], per_step)
+        return Output(port, tuple(shape), axis, varying[0], per_step)
 
     def _agrees(self, outputs: Sequence[Output], rows: list[int], pad: bool) -> bool:
         """Whether these rows give in one batch what they gave alone."""
         if pad and any(output.per_step and output.time_axis for output in outputs):
             return False
         try:
-            results = self._run(rows, pad)
-            batch = build(self.inputs, self.columns, np.array(rows), pad)
-            singles = [build(self.inputs, self.columns, np.array([row]), False) for row in rows]
+            batch, singles = self._batch(rows, pad), [self._batch([row]) for row in rows]
+            results = self.runner.results(batch.feeds)
             for output in outputs:
                 cuts = map(output.cut, (self.alone[row] for row in rows), singles)
                 if not _close(output.cut(results, batch), Cells.join(list(cuts))):
@@ -141,28 +143,28 @@ def _show_small_changes(outputs: Sequence[Output]) -> bool:
 
 
 def _close(got: Cells, expected: Cells) -> bool:
-    if not np.array_equal(got.shapes, expected.shapes):
-        return False
-    if expected.values.dtype.kind != "f":
-        return np.array_equal(got.values, expected.values)
-    sizes = np.abs(expected.values, dtype=np.float64)
-    slack = _TOLERANCE * sizes[sizes < _MASK_FILL].max(initial=0)
-    return np.allclose(got.values, expected.values, _TOLERANCE, slack, equal_nan=True)
+    """Floats are compared in units of the largest, since made-up rows may give tiny results."""
+    ours, theirs = got.values, expected.values
+    if theirs.dtype.kind == "f":
+        sizes = np.abs(theirs, dtype=np.float64)
+        unit = sizes[sizes < _LARGEST_UNIT].max(initial=np.finfo(np.float32).tiny)
+        ours, theirs = ours / unit, theirs / unit
+    return not compare("", [got.shapes, ours], [expected.shapes, theirs]).problem
 
 
 def _fixed_steps(inputs: Sequence[Input]) -> int | None:
     """Of rows that come padded, to a model that fixes the steps."""
-    leads = {x.lead for x in inputs if x.kind in (MASK, LENGTHS)}
+    leads = {x.lead for x in inputs if x.is_marker}
     return next((x.shape[0] for x in inputs if x.name in leads), None)
 
 
 def _can_pad(inputs: Sequence[Input]) -> bool:
     """One mask or lengths, which we make, must cover every input with steps."""
     sequences = [x for x in inputs if x.has_steps]
-    symbols = [time_symbol(x) for x in sequences if x.kind == DATA]
+    symbols = [x.time_symbol for x in sequences if x.kind == DATA]
     return (
         len(padded_inputs(inputs)) == 1
-        and not any(x.kind in (MASK, LENGTHS) and x.column for x in inputs)
+        and not any(x.marks_their_padding for x in inputs)
         and all(x.shape[0] is None for x in sequences)
         and (len(symbols) == 1 or (len(set(symbols)) == 1 and None not in symbols))
     )
@@ -171,7 +173,7 @@ def _can_pad(inputs: Sequence[Input]) -> bool:
 def _declared(port: Port, inputs: Sequence[Input], stacked: bool) -> Output:
     """As far as the declared shape tells, for rows that run one by one."""
     if port.shape is None and not port.ragged:
-        return Output(port, port.name, None, None)
+        return Output(port, None, None)
     sizes = list(port.shape or (None,))
     batch = [(x.port.shape or (None,))[x.batch_axis or 0] for x in inputs if not x.port.ragged]
     axis = next((at for at, size in enumerate(sizes[:2]) if size and size in batch), None)
@@ -183,10 +185,11 @@ def _declared(port: Port, inputs: Sequence[Input], stacked: bool) -> Output:
         del sizes[axis]
     shape = tuple(size if isinstance(size, int) else None for size in sizes)
     time_axis = shape.index(None) if shape.count(None) == 1 or port.ragged else None
-    return Output(port, port.name, shape, 0 if port.ragged else axis, time_axis)
+    return Output(port, shape, 0 if port.ragged else axis, time_axis)
 
 
-def _made_up(x: Input, lengths: np.ndarray, ample: int, rng: np.random.Generator) -> Cells:
+def _rows_of(x: Input, lengths: np.ndarray, ample: int, rng: np.random.Generator) -> Cells:
+    """A row for each length. Other sizes that the model leaves open are `ample`."""
     axes = flattened_axes(x.shape)
     sizes = [ample if size is None else size for size in x.shape]
     steps = x.capacity or int(lengths.max())
@@ -195,14 +198,5 @@ def _made_up(x: Input, lengths: np.ndarray, ample: int, rng: np.random.Generator
     shapes = np.tile(np.array(sizes[:axes], np.int64), (len(lengths), 1))
     if axes:
         shapes[:, x.shape.index(None)] = lengths
-    shape = (shapes.prod(axis=1).sum(), *sizes[axes:])
-    if x.dtype.kind == "O":
-        values = rng.choice(np.array(["one", "a few words", "some more"], object), shape)
-    elif x.id_limit or x.no_negatives:
-        limit = x.id_limit or 4
-        values = rng.integers(min(2, limit - 1), limit, shape)  # 0 and 1 are often padding.
-    elif x.dtype.kind in "biu":
-        values = rng.integers(0, 2, shape) if x.kind == DATA else np.ones(shape)
-    else:
-        values = rng.standard_normal(shape)
+    values = fill(x, [shapes.prod(axis=1).sum(), *sizes[axes:]], rng)
     return Cells.of(values.astype(x.dtype), shapes)

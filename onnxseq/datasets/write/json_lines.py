@@ -1,40 +1,21 @@
-"""The output formats. A worker encodes each chunk, and one writer joins them in order."""
+"""Writing JSON Lines."""
 
 from __future__ import annotations
 
 import gzip
-import io
 import json
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from functools import lru_cache
-from typing import BinaryIO, NamedTuple, Protocol
+from typing import BinaryIO, NamedTuple
 
 import numpy as np
 
-from onnxseq.datasets.cells import Cells
-from onnxseq.datasets.chunks import Chunk
-from onnxseq.datasets.lines import join_objects
-from onnxseq.errors import Error
-from onnxseq.files import write_arrays
-from onnxseq.model.signature import LENGTHS_SUFFIX
-
-Replay = Callable[[], Iterable[bytes]]
+from onnxseq.batching.cells import Cells
+from onnxseq.datasets.read.lines import join_objects
+from onnxseq.datasets.write.scored import Replay, Scored
 
 # Enough digits to read back the same number. Finding the fewest takes three times as long.
 _FLOATS = {2: "%.5g", 4: "%.9g", 8: "%r"}
-
-
-class Scored(NamedTuple):
-    chunk: Chunk
-    good: np.ndarray  # the rows that have results
-    results: dict[str, Cells]
-
-
-class Format(Protocol):
-    def encode(self, scored: Scored) -> bytes: ...
-
-    def write(self, file: BinaryIO, parts: Iterable[bytes], replay: Replay) -> None:
-        """Once `parts` has run out, `replay` gives them again."""
 
 
 class JsonLines(NamedTuple):
@@ -57,38 +38,6 @@ class JsonLines(NamedTuple):
         for part in parts:
             file.write(part)
             file.flush()
-
-
-class Npz:
-    """Only the results, and all in memory."""
-
-    def encode(self, scored: Scored) -> bytes:
-        arrays = {}
-        for name, cells in scored.results.items():
-            values, shapes = cells.values, cells.shapes
-            if len(np.unique(shapes[:, 1:], axis=0)) > 1:
-                raise _varies(name)
-            if shapes.size:
-                values = values.reshape(shapes[:, 0].sum(), *shapes[0, 1:], *values.shape[1:])
-            arrays[name] = values
-            if shapes.shape[1]:
-                arrays[name + LENGTHS_SUFFIX] = shapes[:, 0]
-        write_arrays(content := io.BytesIO(), arrays)
-        return content.getvalue()
-
-    def write(self, file: BinaryIO, parts: Iterable[bytes], replay: Replay) -> None:
-        chunks, arrays = [dict(np.load(io.BytesIO(part))) for part in parts], {}
-        for name in chunks[0]:
-            filled = [chunk[name] for chunk in chunks if len(chunk.get(name, ()))]
-            try:
-                arrays[name] = np.concatenate(filled or [chunks[0][name]])
-            except ValueError:
-                raise _varies(name) from None
-        write_arrays(file, arrays)
-
-
-def _varies(name: str) -> Error:
-    return Error(f"output {name} varies in shape: write Parquet or JSON Lines instead")
 
 
 def _texts(cells: Cells) -> list[str]:

@@ -13,8 +13,8 @@ from typing import Any
 import numpy as np
 
 from onnxseq.arrow_lists import Unnested, import_arrow, unnest
-from onnxseq.datasets.cells import Cells, Faults, Shape, as_type, assemble, show
-from onnxseq.datasets.chunks import MOST_BYTES, MOST_ROWS
+from onnxseq.batching.cells import Cells, Faults, Shape, as_type, assemble, show
+from onnxseq.datasets.read.chunks import MOST_BYTES, MOST_ROWS, BadRow
 from onnxseq.errors import Error, InputError
 from onnxseq.extras import require
 
@@ -28,7 +28,7 @@ def count_rows(path: str) -> int:
         return file.metadata.num_rows
 
 
-def read_parquet(path: str, constants: Mapping[str, Any] = {}) -> Iterator[Rows]:
+def read_parquet(path: str, constants: Mapping[str, Any]) -> Iterator[Rows]:
     """Chunks of the file. One without rows gives an empty chunk, which still has its columns."""
     pa = import_arrow("Parquet")
     with _open(path) as file:
@@ -62,8 +62,8 @@ class Rows:
         """A slice of a table would pickle with all of its parent's memory."""
         return _unpickle, (self.path, to_stream(self.table), self.first)
 
-    def place(self, row: int) -> tuple[str, int]:
-        return "row", self.first + row
+    def bad_row(self, row: int, column: str | None, problem: str) -> BadRow:
+        return BadRow(self.path, "row", self.first + row, column, problem)
 
     def size(self, columns: Collection[str]) -> int:
         return sum(self.table[name].nbytes for name in self.names() if name in columns) // 4

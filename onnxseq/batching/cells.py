@@ -1,4 +1,4 @@
-"""One column of a chunk of rows: an array per row, of shapes that may differ."""
+"""One input or output of some rows: an array per row, of shapes that may differ."""
 
 from __future__ import annotations
 
@@ -26,6 +26,16 @@ class Cells(NamedTuple):
         return cls(values, shapes, _offsets(shapes.prod(axis=1)))
 
     @classmethod
+    def stacked(cls, values: np.ndarray) -> Cells:
+        """From `[rows, ...]`."""
+        return cls.of(values, np.empty((len(values), 0), np.int64))
+
+    @classmethod
+    def ragged(cls, values: np.ndarray, lengths: np.ndarray) -> Cells:
+        """From `[total steps, ...]`."""
+        return cls.of(values, lengths[:, np.newaxis])
+
+    @classmethod
     def join(cls, parts: Sequence[Cells]) -> Cells:
         values, shapes, _ = zip(*parts, strict=True)
         return cls.of(np.concatenate(values), np.concatenate(shapes))
@@ -48,6 +58,12 @@ class Cells(NamedTuple):
         moved, kept = self.values.shape[1 : more + 1], self.values.shape[more + 1 :]
         values = self.values.reshape(len(self.values) * math.prod(moved), *kept)
         return Cells.of(values, np.hstack([self.shapes, np.tile(moved, (len(self.shapes), 1))]))
+
+    def scalars(self, missing: object) -> np.ndarray:
+        """The one value of each row, and `missing` for a bad row."""
+        values = np.full(len(self.shapes), missing, self.values.dtype)
+        values[np.diff(self.offsets) > 0] = self.values
+        return values
 
     def levels(self) -> list[np.ndarray]:
         """The lengths of the nested lists that hold `values`, outermost first."""

@@ -3,16 +3,17 @@
 from __future__ import annotations
 
 import os
-import re
 from collections.abc import Callable, Iterator, Sequence
 from itertools import chain
 from pathlib import Path
 from typing import NamedTuple
 from urllib.parse import unquote
 
-from onnxseq.datasets.chunks import Chunk
-from onnxseq.datasets.lines import Lines, read_lines
-from onnxseq.datasets.parquet import count_rows, read_parquet
+from natsort import natsorted
+
+from onnxseq.datasets.read.chunks import Chunk
+from onnxseq.datasets.read.lines import Lines, read_lines
+from onnxseq.datasets.read.parquet import count_rows, read_parquet
 from onnxseq.errors import Error
 
 MAX_FOLDER_DEPTH = 32
@@ -117,21 +118,16 @@ def _walk(folder: Path, constants: dict[str, str | None], depth: int) -> Iterato
         raise Error(f"folders nest more than {MAX_FOLDER_DEPTH} deep, or link to themselves")
     if (folder / "_delta_log").exists():
         raise Error(f"{folder} is a Delta table, whose files hold deleted rows too: export it")
-    for entry in sorted(folder.iterdir(), key=_natural_order):
+    # part-2 comes before part-10. Sorting first settles ties, such as part-2 and part-02.
+    for entry in natsorted(sorted(folder.iterdir()), key=lambda entry: entry.name):
         key, is_partition, value = entry.name.partition("=")
         if entry.name.startswith(".") or (entry.name.startswith("_") and not is_partition):
             continue
         if not entry.is_dir():
             entry.stat()  # A broken link is lost data.
             yield Source(os.fspath(entry), _kind(os.fspath(entry)), constants)
-        elif is_partition:
+        elif is_partition:  # Not by pyarrow's HivePartitioning: JSON Lines need no pyarrow.
             column = None if value == "__HIVE_DEFAULT_PARTITION__" else unquote(value)
             yield from _walk(entry, constants | {unquote(key): column}, depth + 1)
         else:
             yield from _walk(entry, constants, depth + 1)
-
-
-def _natural_order(path: Path) -> tuple[list[str | int], str]:
-    """part-2 comes before part-10."""
-    pieces = re.split(r"([0-9]+)", path.name)
-    return [int(piece) if i % 2 else piece for i, piece in enumerate(pieces)], path.name

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
-from onnxseq.datasets.batches import Batch
-from onnxseq.datasets.cells import Cells, Shape, flattened_axes
+from onnxseq.batching.batches import Batch
+from onnxseq.batching.cells import Cells, Shape, flattened_axes
 from onnxseq.errors import Error
 from onnxseq.model.signature import Port
 
@@ -18,13 +18,16 @@ POOLS = ("mean", "max", "first", "last")
 @dataclass(frozen=True)
 class Output:
     port: Port
-    column: str
     shape: Shape | None  # of a row, before pooling; None if not even its rank is known
     batch_axis: int | None  # None if rows run one by one, and each gets the whole output
     time_axis: int | None = None  # in `shape`
     per_step: bool = False  # whether that axis has one entry for each step of the input
     pool: str | None = None
     normalize: bool = False
+
+    @property
+    def name(self) -> str:
+        return self.port.name
 
     @property
     def row_shape(self) -> Shape | None:
@@ -36,6 +39,14 @@ class Output:
     def dtype(self) -> np.dtype:
         dtype = np.dtype(self.port.dtype)
         return np.dtype(np.float32) if self.pool == "mean" and dtype.kind != "f" else dtype
+
+    def reduced(self, pool: str | None, normalize: bool) -> Output:
+        """Pooled if it has steps of numbers, and normalised if it then holds vectors of floats."""
+        has_steps, rank = self.time_axis is not None, len(self.shape or ())
+        output = replace(self, pool=pool if has_steps and self.dtype.kind in "biuf" else None)
+        ends_in_steps = not output.pool and self.time_axis == rank - 1
+        is_vectors = output.dtype.kind == "f" and rank > has_steps and not ends_in_steps
+        return replace(output, normalize=normalize and is_vectors)
 
     def no_rows(self) -> Cells:
         shape = self.row_shape or ()
@@ -51,22 +62,22 @@ class Output:
             norms = np.sqrt(np.square(values, dtype=np.float64).sum(-1, keepdims=True))
             with np.errstate(invalid="ignore"):
                 values = (values / np.where(norms == 0, 1, norms)).astype(values.dtype)
-        shapes = np.empty((len(values), 0), np.int64) if lengths is None else lengths[:, np.newaxis]
-        if len(shapes) != batch.rows:
-            raise Error(f"output {self.port.name} has {len(shapes)} rows for {batch.rows} given")
+        cells = Cells.stacked(values) if lengths is None else Cells.ragged(values, lengths)
+        if (rows := len(cells.shapes)) != batch.rows:
+            raise Error(f"output {self.name} has {rows} rows for {batch.rows} given")
         shape = self.row_shape
-        axes = values.ndim - 1 + shapes.shape[1] if shape is None else flattened_axes(shape)
-        cells = Cells.of(values, shapes).flatten_to(axes)
+        axes = values.ndim - 1 + cells.shapes.shape[1] if shape is None else flattened_axes(shape)
+        cells = cells.flatten_to(axes)
         if shape is not None and cells.values.shape[1:] != shape[axes:]:
-            got = list(results[self.port.name].shape)
-            raise Error(f"output {self.port.name} is declared as {self.port}, but came as {got}")
+            got = list(results[self.name].shape)
+            raise Error(f"output {self.name} is declared as {self.port}, but came as {got}")
         return cells
 
     def _sequences(
         self, results: Mapping[str, np.ndarray], batch: Batch
     ) -> tuple[np.ndarray, np.ndarray | None]:
         """The steps end to end and their lengths, or else `[rows, ...]` and None."""
-        y = np.asarray(results[self.port.name])
+        y = np.asarray(results[self.name])
         if self.port.ragged:
             return y, results[self.port.lengths]
         y = y[np.newaxis] if self.batch_axis is None else np.moveaxis(y, self.batch_axis, 0)

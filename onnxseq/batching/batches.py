@@ -1,4 +1,4 @@
-"""Grouping a chunk's rows into batches, and building each batch's feeds."""
+"""Grouping rows into batches, and building each batch's feeds."""
 
 from __future__ import annotations
 
@@ -8,8 +8,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from onnxseq.datasets.cells import Cells
-from onnxseq.datasets.inputs import LENGTHS, MASK, POSITIONS, Input
+from onnxseq.analysis.roles import LENGTHS, MASK, POSITIONS
+from onnxseq.batching.cells import Cells
+from onnxseq.batching.inputs import Input
 from onnxseq.ragged import unchecked
 from onnxseq.runtime.feeds import Feeds
 
@@ -108,21 +109,18 @@ def count_steps(x: Input, cells: Cells) -> np.ndarray:
 
 def _made(x: Input, lengths: np.ndarray) -> Cells:
     if x.kind == LENGTHS:
-        return Cells.of(lengths.astype(x.dtype), np.empty((len(lengths), 0), np.int64))
+        return Cells.stacked(lengths.astype(x.dtype))
     if x.kind == POSITIONS:
         values = np.arange(lengths.sum()) - np.repeat(np.cumsum(lengths) - lengths, lengths)
     else:
-        values = np.full(lengths.sum(), x.kind == MASK and not x.padding)
-    return Cells.of(values.astype(x.dtype), lengths[:, np.newaxis])
+        values = np.full(lengths.sum(), x.real_value if x.kind == MASK else 0)
+    return Cells.ragged(values.astype(x.dtype), lengths)
 
 
 def _real_steps(inputs: Sequence[Input], feeds: Feeds) -> np.ndarray | None:
     """For rows that came padded, with their own mask or lengths."""
-    markers = [x for x in inputs if x.kind in (MASK, LENGTHS) and x.lead and x.column]
+    markers = [x for x in inputs if x.marks_their_padding and x.lead]
     if len({x.lead for x in markers}) != 1:
         return None
-    markers.sort(key=lambda x: x.kind != MASK)  # A mask also shows padding on the left.
-    marker = np.moveaxis(feeds[markers[0].name], markers[0].batch_axis or 0, 0)
-    if markers[0].kind == MASK:
-        return (marker == 0) == bool(markers[0].padding)
-    return np.arange(marker.max()) < marker[:, np.newaxis]
+    marker = max(markers, key=lambda x: x.kind == MASK)  # A mask also shows padding on the left.
+    return marker.real(feeds[marker.name])

@@ -20,8 +20,8 @@ from typing import Any
 import numpy as np
 
 from onnxseq.arrow_lists import Unnested, import_arrow
-from onnxseq.datasets.cells import Cells, Faults, Shape, as_type, assemble, show
-from onnxseq.datasets.chunks import MOST_BYTES, MOST_ROWS
+from onnxseq.batching.cells import Cells, Faults, Shape, as_type, assemble, show
+from onnxseq.datasets.read.chunks import MOST_BYTES, MOST_ROWS, BadRow
 from onnxseq.errors import Error
 
 MAX_LINE = 2**28  # characters
@@ -38,9 +38,7 @@ _KINDS = {
 }
 
 
-def read_lines(
-    path: str, plain: bool | None = False, constants: Mapping[str, Any] = {}
-) -> Iterator[Lines]:
+def read_lines(path: str, plain: bool | None, constants: Mapping[str, Any]) -> Iterator[Lines]:
     """Chunks of the lines that are not blank. If `plain` is None, the first line decides."""
     name = "standard input" if path == "-" else path
     lines: list[str] = []
@@ -81,8 +79,8 @@ class Lines:
     def __getitem__(self, rows: slice) -> Lines:
         return replace(self, lines=self.lines[rows], numbers=self.numbers[rows])
 
-    def place(self, row: int) -> tuple[str, int]:
-        return "line", self.numbers[row]
+    def bad_row(self, row: int, column: str | None, problem: str) -> BadRow:
+        return BadRow(self.path, "line", self.numbers[row], column, problem)
 
     def size(self, columns: Collection[str]) -> int:
         return sum(map(len, self.lines)) // 4

@@ -9,8 +9,8 @@ from typing import Any, BinaryIO
 import numpy as np
 
 from onnxseq.arrow_lists import from_numpy, import_arrow
-from onnxseq.datasets.formats import Replay, Scored
-from onnxseq.datasets.parquet import from_stream, import_parquet, retyped, to_stream
+from onnxseq.datasets.read.parquet import from_stream, import_parquet, retyped, to_stream
+from onnxseq.datasets.write.scored import Replay, Scored
 from onnxseq.errors import Error
 
 _GROUP_BYTES = 16 * 2**20

@@ -1,0 +1,1 @@
+"""From chunks of rows with their results to one file."""
