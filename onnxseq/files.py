@@ -13,7 +13,7 @@ import zlib
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import BinaryIO
+from typing import Any, BinaryIO
 
 import numpy as np
 from filelock import lock_descriptor
@@ -129,7 +129,10 @@ def write_arrays(file: BinaryIO, arrays: Mapping[str, np.ndarray]) -> None:
     """As an .npz file. Text is stored as such, since numpy would pickle objects."""
     # These would be taken for savez's own parameters. zipfile ends a member's name at a NUL.
     keys = {name: f"{name}.npy\0" for name in ("file", "allow_pickle")}
-    plain = {keys.get(k, k): v.astype(str) if v.dtype == object else v for k, v in arrays.items()}
+    plain: dict[str, Any] = {
+        keys.get(name, name): array.astype(str) if array.dtype == object else array
+        for name, array in arrays.items()
+    }
     np.savez(file, **plain)
 
 

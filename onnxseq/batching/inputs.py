@@ -114,7 +114,7 @@ def _input(role: Role, is_given: bool, rank: int | None) -> Input:
     if not is_given and axis is not None:
         units = tuple(1 + at for at, size in enumerate(shape) if size == 1)
         shape = [size for size in shape if size != 1]
-    known = vars(role) | {"batch_axis": axis}
+    known = vars(replace(role, batch_axis=axis))
     return Input(**known, shape=tuple(shape), is_given=is_given, unit_axes=units)
 
 

@@ -44,17 +44,15 @@ def dispatch(argv: Sequence[str] | None) -> int:
     try:
         status = COMMANDS[options.command].main(options)
         sys.stdout.flush()
-    except Error as error:
-        print(f"onnxseq {options.command}: {error}", file=sys.stderr)
-        return 1 if isinstance(error, CheckFailed) else 2
-    except MemoryError:
-        print(f"onnxseq {options.command}: out of memory", file=sys.stderr)
-        return 2
+        return status
     except BrokenPipeError:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # Python flushes it at exit.
         return 141
+    except Error as error:
+        failure = error
+    except MemoryError:
+        failure = Error("out of memory")
     except OSError as error:
-        cause = f"{error.filename}: {error.strerror}" if error.filename else error
-        print(f"onnxseq {options.command}: {printable(cause)}", file=sys.stderr)
-        return 2
-    return status
+        failure = Error(f"{error.filename}: {error.strerror}" if error.filename else error)
+    print(f"onnxseq {options.command}: {failure}", file=sys.stderr)
+    return 1 if isinstance(failure, CheckFailed) else 2

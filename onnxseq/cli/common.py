@@ -4,14 +4,10 @@ from __future__ import annotations
 
 import argparse
 import json
-from pathlib import Path
 from typing import Any
 
 from tqdm import tqdm
 
-from onnxseq.convert.saved.files import is_saved_model
-from onnxseq.files import refuse_to_overwrite
-from onnxseq.model.reading import model_files, read_model
 from onnxseq.runtime.runner import BACKENDS
 
 
@@ -21,8 +17,8 @@ def positive(text: str) -> int:
     return int(text)
 
 
-def add_model(parser: argparse.ArgumentParser, *, optional: bool = False) -> None:
-    parser.add_argument("model", nargs="?" if optional else None, help="an .onnx file")
+def add_model(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("model", help="an .onnx file")
 
 
 def add_samples(parser: argparse.ArgumentParser, rows: object) -> None:
@@ -45,13 +41,3 @@ def progress(items: Any = None, **options: Any) -> tqdm[Any]:
 
 def show(options: argparse.Namespace, facts: Any, text: str) -> None:
     print(json.dumps(facts, indent=2) if options.json else text)
-
-
-def protect_inputs(output: str | None, model: str, *others: str | None) -> None:
-    """Before any work, refuses an `output` that is an input or holds the model's weights."""
-    refuse_to_overwrite(output, model, *others)
-    if output and Path(model).is_file() and not is_saved_model(model):
-        files = model_files(model, read_model(model, external_data=False))
-        refuse_to_overwrite(output, *files, weights_of=model)
-        if files[1:]:  # Then the output's weights go beside it too.
-            refuse_to_overwrite(f"{output}.data", model, *others)

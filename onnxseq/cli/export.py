@@ -19,6 +19,7 @@ from typing import Any
 from onnxseq.api.export import export
 from onnxseq.cli import common, examples
 from onnxseq.errors import Error, printable
+from onnxseq.files import refuse_to_overwrite
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -44,7 +45,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def main(options: argparse.Namespace) -> int:
-    common.protect_inputs(options.output, options.source, options.input, options.weights)
+    refuse_to_overwrite(options.output, options.source, options.input, options.weights)
     source, args, kwargs = options.source, None, None
     if re.fullmatch(r"[\w.]+:[\w.]+", source) and not Path(source).exists():
         if options.input or options.shape:

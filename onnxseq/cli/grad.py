@@ -7,6 +7,7 @@ import argparse
 from onnxseq.api.grad import grad
 from onnxseq.cli import common
 from onnxseq.errors import printable
+from onnxseq.files import refuse_to_overwrite
 from onnxseq.runtime.gradient_io import SUFFIX, GradientPorts
 
 
@@ -23,7 +24,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def main(options: argparse.Namespace) -> int:
-    common.protect_inputs(options.output, options.model)
+    refuse_to_overwrite(options.output, options.model)
     ports = GradientPorts.of(grad(options.model, options.wrt, options.output))
     assert ports is not None
     inputs, outputs = ([name + SUFFIX for name in names] for names in ports)

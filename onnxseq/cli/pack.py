@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import argparse
+from pathlib import Path
 
 from onnxseq.api.pack import pack_and_report
 from onnxseq.cli import common, datafiles
-from onnxseq.model.reading import read_model
+from onnxseq.files import refuse_to_overwrite
+from onnxseq.model.reading import external_data_of, read_model
 from onnxseq.model.signature import Signature
 
 _MOST_LINES = 32
@@ -22,7 +24,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def main(options: argparse.Namespace) -> int:
-    common.protect_inputs(options.output, options.model, options.inputs)
+    refuse_to_overwrite(options.output, options.model, options.inputs)
+    weights = Path(f"{options.output}.data")  # It is written if the model has such a file.
+    if options.output and weights.exists() and external_data_of(options.model).files:
+        refuse_to_overwrite(weights, options.model, options.inputs)
     sample = None
     if options.inputs is not None:
         model = read_model(options.model, external_data=False)

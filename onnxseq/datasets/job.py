@@ -16,13 +16,7 @@ from typing import Protocol
 
 from onnxseq.datasets.journal import Journal, journal_path
 from onnxseq.datasets.read.chunks import BadRow, Chunk
-from onnxseq.datasets.read.sources import (
-    PARQUET,
-    Source,
-    find_sources,
-    read_chunks,
-    total_rows,
-)
+from onnxseq.datasets.read.sources import PARQUET, Source, find_sources, read_chunks, total_rows
 from onnxseq.datasets.scoring import BadRowError, Part, Scorer
 from onnxseq.datasets.wiring import Settings, Wiring, wire
 from onnxseq.datasets.write.formats import check_output, format_for
@@ -134,7 +128,7 @@ def run_job(
 
 
 def protect_inputs(output: str | None, runner: Runner, *inputs: str | None) -> None:
-    """Neither the output nor its journal may be an input, or a file of the model."""
+    """Neither the output nor its journal may be one of `inputs`, or a file of the model."""
     model, *weights = (path for path, *_ in runner.stamps)
     for target in (output, journal_path(output)) if output else ():
         refuse_to_overwrite(target, model, *inputs)

@@ -257,3 +257,9 @@ def test_no_output_replaces_the_models_weights(command, weights, tagger, cli):
     Path("link").symlink_to(weights)
     assert "holds the weights of" in cli(command, status=2)
     assert Path(weights).read_bytes() == np.float32([2]).tobytes()
+
+
+def test_the_weights_that_pack_writes_replace_no_input(tagger, cli):
+    model = parse("g (float[N] x) => (float[N] y) { y = Mul(x, w) }", w=np.float32([2]))
+    onnx.save(model, "out.data", save_as_external_data=True, location="w", size_threshold=0)
+    assert "would replace the input out.data" in cli("pack out.data -o out", status=2)
