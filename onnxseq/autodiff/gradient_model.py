@@ -8,7 +8,8 @@ import onnx
 import onnx_ir as ir
 
 from onnxseq.autodiff.prepare import for_backward, prepare
-from onnxseq.autodiff.sweep import backward, is_float
+from onnxseq.autodiff.registry import is_float
+from onnxseq.autodiff.sweep import backward
 from onnxseq.autodiff.weights import weights_of
 from onnxseq.errors import Error
 from onnxseq.graph import checks

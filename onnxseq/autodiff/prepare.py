@@ -8,6 +8,7 @@ import onnx
 import onnx.inliner
 import onnx_ir as ir
 
+from onnxseq.autodiff.padding import restate_padding
 from onnxseq.autodiff.ranks import with_ranks
 from onnxseq.autodiff.standard_rnn import as_ragged, obstacle
 from onnxseq.autodiff.sweep import Path
@@ -16,6 +17,7 @@ from onnxseq.graph.building import IR_VERSION, OPSET
 from onnxseq.graph.definition import find
 from onnxseq.graph.emit import emit
 from onnxseq.model.editor import editing, replace
+from onnxseq.model.nodes import kind
 from onnxseq.model.normalise import normalised
 from onnxseq.model.operators import check_nodes, operator_of
 from onnxseq.model.opset import at_our_opset
@@ -42,20 +44,17 @@ def prepare(proto: onnx.ModelProto) -> ir.Model:
     opsets = opsets_of(proto)
     model = normalised(proto, keeps=lambda f: find(f.domain, f.name, opsets) is not None)
     try:
+        restate_padding(model.graph)
+        defaults = _take_defaults(model.graph)
         if not model.functions:
-            _forget_output_sizes(model.graph)
+            # Exporters often declare the example's sizes for outputs, and a default's elsewhere.
+            inner = [y for node in model.graph for y in node.outputs] if defaults else []
+            _forget_sizes([*model.graph.outputs, *inner])
         model.ir_version = IR_VERSION
-        proto = ir.to_proto(model)
-        for _ in range(_MOST_EXPANSIONS):
-            proto = onnx.shape_inference.infer_shapes(proto, data_prop=True)
-            if not (kinds := [("", n.op_type) for n in proto.graph.node if n.op_type in EXPANDED]):
-                break
-            proto = onnx.inliner.inline_selected_functions(
-                proto, kinds, inline_schema_functions=True
-            )
+        proto = _expanded(ir.to_proto(model))
         if opsets_of(proto)[""] > OPSET:
             proto = onnx.shape_inference.infer_shapes(at_our_opset(proto), data_prop=True)
-        return with_ranks(ir.from_proto(proto))
+        return with_ranks(proto, defaults)
     except Exception as error:
         cause = error.__cause__ or error
         raise Error(
@@ -71,7 +70,7 @@ def for_backward(model: ir.Model, sources: Iterable[ir.Value], names: Iterable[s
         return Path(model.graph, sources, (y for y in model.graph.outputs if y.name in names))
 
     for node in path().nodes:
-        if not node.domain and node.op_type in CELLS and not obstacle(node):
+        if kind(node) in CELLS and not obstacle(node):
             with editing(model, "ragged", before=node) as op:
                 replace(op, node, as_ragged(op, node))
     for node in path().nodes:
@@ -82,8 +81,34 @@ def for_backward(model: ir.Model, sources: Iterable[ir.Value], names: Iterable[s
     return path()
 
 
-def _forget_output_sizes(graph: ir.Graph) -> None:
-    """Exporters often declare the example's sizes there. Inference finds the true ones again."""
-    for y in graph.outputs:
+def _expanded(proto: onnx.ModelProto) -> onnx.ModelProto:
+    """With shapes, and with the definition in place of each node that is in `EXPANDED`."""
+    version = opsets_of(proto)[""]
+    for _ in range(_MOST_EXPANSIONS):
+        proto = onnx.shape_inference.infer_shapes(proto, data_prop=True)
+        if not (nodes := [n for n in proto.graph.node if n.op_type in EXPANDED and not n.domain]):
+            break
+        for node in nodes:
+            known = onnx.defs.get_schema(node.op_type, version).attributes
+            if unknown := [entry.name for entry in node.attribute if entry.name not in known]:
+                raise Error(f"{node.op_type} has no attribute {unknown[0]} in opset {version}")
+        kinds = [("", node.op_type) for node in nodes]
+        proto = onnx.inliner.inline_selected_functions(proto, kinds, inline_schema_functions=True)
+    return proto
+
+
+def _take_defaults(graph: ir.Graph) -> dict[str, ir.TensorProtocol]:
+    """Shape inference would take them for constants."""
+    defaults = {}
+    for x in graph.inputs:
+        if x.const_value is not None:
+            del graph.initializers[str(x.name)]
+            defaults[str(x.name)], x.const_value = x.const_value, None
+    return defaults
+
+
+def _forget_sizes(values: Iterable[ir.Value]) -> None:
+    """Inference finds the true ones again."""
+    for y in values:
         if y.shape is not None and y.producer() is not None:
             y.shape = ir.Shape(None if isinstance(size, int) else size for size in y.shape)

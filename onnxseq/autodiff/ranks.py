@@ -2,26 +2,31 @@
 
 from __future__ import annotations
 
-import math
+from collections.abc import Mapping
+from contextlib import suppress
+from itertools import chain
 
 import numpy as np
+import onnx
 import onnx_ir as ir
 
+from onnxseq.analysis.cases import Cases
 from onnxseq.errors import Error
 from onnxseq.model.editor import exposing
-from onnxseq.model.signature import Signature
-from onnxseq.runtime.session import Session
-
-# The size of each dynamic axis, and the value of each integer: an id, or a length.
-_TRIALS = ((8, 1), (8, 8), (64, 1), (64, 64))
-_MOST_ELEMENTS = 2**24
+from onnxseq.runtime.runner import Runner
 
 
-def with_ranks(model: ir.Model) -> ir.Model:
+def with_ranks(proto: onnx.ModelProto, defaults: Mapping[str, ir.TensorProtocol]) -> ir.Model:
+    """Inputs get their `defaults` back once inference can no longer take those for constants."""
+    model = ir.from_proto(proto)
     if _unknown(model):
         from onnx_shape_inference import infer_symbolic_shapes  # Slow to import, and rarely needed.
 
         infer_symbolic_shapes(model, warn_on_missing=False)
+    for x in model.graph.inputs:
+        if x.name in defaults:
+            x.const_value = defaults[x.name]
+            model.graph.register_initializer(x)
     if unknown := _unknown(model):
         for value, array in zip(unknown, _observe(model, unknown), strict=False):
             if isinstance(array, np.ndarray):
@@ -36,18 +41,11 @@ def _unknown(model: ir.Model) -> list[ir.Value]:
 
 def _observe(model: ir.Model, values: list[ir.Value]) -> list[np.ndarray]:
     """A rank does not change with the input, so one run shows it. Gives [] if none succeeds."""
-    proto = exposing(model, names := [str(value.name) for value in values])
-    ports = Signature.of(proto).input_tensors
-    for size, integer in _TRIALS:
-        feeds = {}
-        for port in ports:
-            shape = [d if isinstance(d, int) else size for d in port.shape or ()]
-            if port.dtype is not None and math.prod(shape) <= _MOST_ELEMENTS:
-                feeds[port.name] = np.full(
-                    shape, integer if port.dtype.kind == "i" else 1, port.dtype
-                )
-        try:
-            return Session(proto, "portable", threads=1).run(names, feeds)
-        except Error:
-            continue
+    proto, names = ir.to_proto(model), [str(value.name) for value in values]
+    with suppress(Error):
+        runner, cases = Runner(exposing(proto, names), "portable", threads=1), Cases(proto)
+        # Sizes that the model needs alike are so in a square batch.
+        for feeds in chain(cases.probes(), (cases.batch([n] * n) for n in (8, 64))):
+            with suppress(Error):
+                return runner.run(names, feeds)
     return []

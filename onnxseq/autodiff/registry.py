@@ -4,6 +4,9 @@ A rule is `rule(op, dy, *inputs, **attributes)`, and returns one gradient, or No
 a node with several outputs, `dy` is a tuple with None where no gradient arrives. A rule that names
 them as keywords also gets `y`, the outputs in the same form, and `wanted`, a flag per input. It may
 build more than is wanted, since unused nodes are dropped.
+
+A node is refused if it has an attribute that its rule neither takes nor lists under `knows`: those
+that it reads off the node, or that do not change the gradient.
 """
 
 from __future__ import annotations
@@ -13,6 +16,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
+import numpy as np
 import onnx_ir as ir
 
 from onnxseq.graph.building import Op
@@ -31,6 +35,7 @@ class Rule:
     function: Callable[..., Gradients]
     inputs: tuple[int, ...] | None = None  # those that have a gradient; None for all
     several_outputs: bool = False
+    knows: tuple[str, ...] = ()
 
     def reaches(self, position: int) -> bool:
         return self.inputs is None or position in self.inputs
@@ -43,10 +48,13 @@ class Rule:
 
         if not self.several_outputs and (dys[0] is None or any(dys[1:])):
             raise NoGradient("only its first output has a gradient")
-        offered = {} if node.domain else {k: a.value for k, a in node.attributes.items()}
-        offered |= {"y": form(node.outputs), "wanted": wanted}
         parameters = inspect.signature(self.function).parameters.values()
         keywords = {p.name for p in parameters if p.kind is p.KEYWORD_ONLY}
+        # One of our operators has been given its attributes already, and refuses others.
+        offered = {} if node.domain else {k: a.value for k, a in node.attributes.items()}
+        if unknown := offered.keys() - keywords - set(self.knows):
+            raise NoGradient(f"its rule does not know the attribute {', '.join(sorted(unknown))}")
+        offered |= {"y": form(node.outputs), "wanted": wanted}
         given = {name: value for name, value in offered.items() if name in keywords}
         shares = self.function(op, form(dys), *node.inputs, **given)
         shares = [shares] if isinstance(shares, ir.Value) else list(shares)
@@ -64,13 +72,28 @@ CONSTANT = {
 
 
 def vjp(
-    *op_types: str, inputs: tuple[int, ...] | None = None, several_outputs: bool = False
+    *op_types: str,
+    inputs: tuple[int, ...] | None = None,
+    several_outputs: bool = False,
+    knows: tuple[str, ...] = (),
 ) -> Callable[[_F], _F]:
     def register(function: _F) -> _F:
-        RULES.update(dict.fromkeys(op_types, Rule(function, inputs, several_outputs)))
+        RULES.update(dict.fromkeys(op_types, Rule(function, inputs, several_outputs, knows)))
         return function
 
     return register
+
+
+def constant_of(value: ir.Value | None) -> np.ndarray | None:
+    """What a value always is. An input may differ from its default, and a weight gets trained."""
+    if value is None or value.is_graph_input() or (value.is_initializer() and is_float(value)):
+        return None
+    tensor = ir.convenience.get_const_tensor(value)
+    return None if tensor is None else tensor.numpy()
+
+
+def is_float(value: ir.Value) -> bool:
+    return isinstance(value.type, ir.TensorType) and value.type.dtype.is_floating_point()
 
 
 def rule_for(node: ir.Node, opsets: Mapping[str, int]) -> Rule | None:

@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 import onnx_ir as ir
 
 from onnxseq.graph.building import FLOAT, Op
+from onnxseq.model.nodes import is_used, operands
 from onnxseq.ops.rnn import standard
 
 
@@ -24,10 +23,9 @@ def obstacle(node: ir.Node) -> str | None:
 
 def as_ragged(op: Op, node: ir.Node) -> list[ir.Value]:
     """The node's outputs, computed on the real steps alone."""
-    inputs: list[Any] = [*node.inputs, *[None] * 4]
-    x, W, R, B, lengths, *states = inputs[:7]
+    x, W, R, B, lengths, *states = operands(node, 7)
     x = op.Transpose(x, perm=[1, 0, 2])
-    final_state = any(y.uses() or y.is_graph_output() for y in node.outputs[1:])
+    final_state = any(map(is_used, node.outputs[1:]))
     operator = standard.operator_for(node, final_state)
     y, *finals = standard.on_rows(op, operator, x, lengths, W, R, B, *states)
     return [op.Transpose(y, perm=[1, 2, 0, 3]), *finals]

@@ -2,19 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Mapping
 
 import onnx_ir as ir
-from onnx_ir.traversal import RecursiveGraphIterator
 
 from onnxseq.autodiff import rules  # noqa: F401  (registers them)
-from onnxseq.autodiff.registry import CONSTANT, NoGradient, rule_for
+from onnxseq.autodiff.registry import CONSTANT, NoGradient, is_float, rule_for
 from onnxseq.errors import Error
 from onnxseq.graph.building import Op
-
-
-def is_float(value: ir.Value) -> bool:
-    return isinstance(value.type, ir.TensorType) and value.type.dtype.is_floating_point()
+from onnxseq.model.nodes import kind, needed
 
 
 class Path:
@@ -38,17 +34,12 @@ class Path:
                 self.nodes.append(node)
                 self.values.update(acting)
 
-    def _operands(self, node: ir.Node) -> Iterator[ir.Value]:
-        if not node.domain and node.op_type in CONSTANT:
-            return
-        rule = rule_for(node, self.opsets)
-        for position, x in enumerate(node.inputs):
-            if x is not None and (rule is None or rule.reaches(position)):
-                yield x
-        for attribute in node.attributes.values():
-            if attribute.type == ir.AttributeType.GRAPH:
-                for inner in RecursiveGraphIterator(attribute.value):
-                    yield from filter(None, inner.inputs)
+    def _operands(self, node: ir.Node) -> list[ir.Value]:
+        if kind(node) in CONSTANT:
+            return []
+        if (rule := rule_for(node, self.opsets)) is None:
+            return needed(node)
+        return [x for place, x in enumerate(node.inputs) if x is not None and rule.reaches(place)]
 
 
 def backward(op: Op, path: Path, seeds: Mapping[ir.Value, ir.Value]) -> dict[ir.Value, ir.Value]:
@@ -61,8 +52,7 @@ def backward(op: Op, path: Path, seeds: Mapping[ir.Value, ir.Value]) -> dict[ir.
             shares = _shares(op, node, path, dys, wanted)
         except NoGradient as reason:
             name = node.name or node.outputs[0].name
-            kind = "::".join(filter(None, (node.domain, node.op_type)))
-            refused.append(f"  {kind} node {name!r}: {reason}")
+            refused.append(f"  {kind(node)} node {name!r}: {reason}")
             # Any stand-in lets the sweep go on, to find the other nodes to report.
             shares = [x if x is not None and is_float(x) else None for x in node.inputs]
         for x, dx, is_wanted in zip(node.inputs, shares, wanted, strict=True):

@@ -7,7 +7,8 @@ from collections.abc import Iterable
 import numpy as np
 import onnx_ir as ir
 
-from onnxseq.autodiff.sweep import Path, is_float
+from onnxseq.autodiff.registry import is_float
+from onnxseq.autodiff.sweep import Path
 
 
 def weights_of(model: ir.Model, outputs: Iterable[ir.Value]) -> list[ir.Value]:

@@ -7,12 +7,14 @@ from collections.abc import Callable
 import onnx
 import onnx_ir as ir
 from onnx_ir.passes import common as passes
+from onnx_ir.traversal import RecursiveGraphIterator
 
 from onnxseq.errors import Error
 from onnxseq.graph.building import IR_VERSION, OPSET
 from onnxseq.model.editor import copy_of, editing, replace
-from onnxseq.model.nodes import attribute, kind
+from onnxseq.model.nodes import attribute, describe, kind
 from onnxseq.model.opset import at_our_opset
+from onnxseq.model.protos import opsets_of
 from onnxseq.ops.rnn.standard import CELLS
 
 
@@ -36,10 +38,25 @@ def normalised(source: onnx.ModelProto, keeps: Callable[[ir.Function], bool]) ->
         raise
     except Exception as error:
         raise Error(f"the model is malformed: {error.__cause__ or error}") from error
-    for node in list(model.graph):
-        if kind(node) in CELLS and attribute(node, "layout"):
+    scales_by_group = opsets_of(source).get("", OPSET) < 21
+    for node in list(RecursiveGraphIterator(model.graph)):
+        if kind(node) == "GroupNormalization" and scales_by_group:
+            _scale_by_channel(model, node)
+        elif kind(node) in CELLS and attribute(node, "layout") and node.graph is model.graph:
             _make_time_major(model, node)
     return model
+
+
+def _scale_by_channel(model: ir.Model, node: ir.Node) -> None:
+    """Before opset 21, it has a scale and a bias for each group. onnx's converter misses that."""
+    if node.graph is not model.graph:
+        raise Error(f"{describe(node)} is in a subgraph, and cannot be brought to opset {OPSET}")
+    x, *by_group = node.inputs
+    with editing(model, "by_channel", before=node) as op:
+        channels = op.Shape(x, start=1, end=2)
+        columns = [op.Unsqueeze(values, [1]) for values in by_group]
+        repeated = [op.Expand(column, op.Div(channels, op.Size(column))) for column in columns]
+        replace(op, node, copy_of(op, node, [x, *(op.Reshape(v, channels) for v in repeated)]))
 
 
 def _make_time_major(model: ir.Model, node: ir.Node) -> None:

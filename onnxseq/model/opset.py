@@ -7,18 +7,21 @@ from onnx import version_converter
 
 from onnxseq.errors import Error
 from onnxseq.graph.building import OPSET
+from onnxseq.model.protos import copied, opsets_of, walk
 
 
 def at_our_opset(source: onnx.ModelProto) -> onnx.ModelProto:
     """onnx's converter drops metadata and functions, so only its nodes and constants are taken."""
-    model = onnx.ModelProto()
-    model.CopyFrom(source)
+    model = copied(source)
     # Declared shapes are often wrong. onnxruntime forgives that, and the converter does not.
     del model.graph.value_info[:]
     for output in model.graph.output:
         if output.type.HasField("tensor_type"):
             output.type.tensor_type.ClearField("shape")
     try:
+        if (version := opsets_of(model)[""]) > OPSET:
+            for node in walk(model.graph.node):
+                _drop_later_attributes(node, version)
         converted = version_converter.convert_version(model, OPSET)
     except Exception as error:
         raise Error(f"the model cannot be brought to opset {OPSET}: {error}") from None
@@ -32,6 +35,20 @@ def at_our_opset(source: onnx.ModelProto) -> onnx.ModelProto:
         if not node.metadata_props:
             node.metadata_props.extend(notes.get(tuple(node.output), ()))
     for opset in model.opset_import:
-        if opset.domain in ("", "ai.onnx"):
-            opset.domain, opset.version = "", OPSET
+        if not opset.domain:
+            opset.version = OPSET
     return model
+
+
+def _drop_later_attributes(node: onnx.NodeProto, version: int) -> None:
+    """Only those at their defaults may go. The converter would pass over some others."""
+    if node.domain or not onnx.defs.has(node.op_type, OPSET):
+        return
+    ours, theirs = (onnx.defs.get_schema(node.op_type, v).attributes for v in (OPSET, version))
+    value_of = onnx.helper.get_attribute_value
+    for entry in [entry for entry in node.attribute if entry.name not in ours]:
+        later = theirs.get(entry.name)
+        if later is None or value_of(entry) != value_of(later.default_value):
+            name = node.name or node.output[0]
+            raise Error(f"it has no attribute {entry.name}, which {node.op_type} {name!r} sets")
+        node.attribute.remove(entry)

@@ -179,10 +179,11 @@ def _open(
         from onnxseq.runtime.backends.extensions import ExtensionsBackend
 
         return ExtensionsBackend(model, threads, providers)
-    options = new_options(threads, data_folder)
+    options = new_options(threads)
     if backend == "native":
         native.register(options)
-    return open_session(source, options, providers, extensions=uses_extensions(model))
+    extensions = uses_extensions(model)
+    return open_session(source, options, providers, extensions=extensions, data_folder=data_folder)
 
 
 def _has_bare_recurrence(model: onnx.ModelProto, signature: Signature) -> bool:

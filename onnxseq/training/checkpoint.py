@@ -57,6 +57,8 @@ def load(
         progress = header["fit"] and _progress(**header["fit"])
     except (KeyError, TypeError, ValueError, AttributeError, RecursionError):
         raise Error(f"{path} is not an onnxseq checkpoint, or is damaged") from None
+    # A learned scale that an earlier export folded into a constant starts as it is now.
+    state = {n: a for n, a in like.items() if a.size == 1 and a.dtype.kind == "f"} | state
     for name in (*like, *state):
         has, needs = (describe(side[name]) if name in side else "nothing" for side in (state, like))
         if has != needs:

@@ -10,17 +10,17 @@ import onnx_ir as ir
 
 from onnxseq.graph.building import FLOAT, Op, cast, constant, count_to, dtype_of, reshape_like
 from onnxseq.model.editor import editing, replace
+from onnxseq.model.nodes import kind, operands
 
 _UINT64 = ir.DataType.UINT64
 _BITS = 24  # of a uniform draw, which is what float32 holds
 
 
 def activate(model: ir.Model, step: ir.Value, seed: int) -> None:
-    nodes = [node for node in model.graph if node.op_type == "Dropout" and not node.domain]
+    nodes = [node for node in model.graph if kind(node) == "Dropout"]
     keys = np.random.SeedSequence(seed).generate_state(len(nodes), np.uint64)
     for node, key in zip(nodes, keys, strict=True):
-        x, ratio, *_ = (*node.inputs, None)
-        assert x is not None
+        x, ratio = operands(node, 2)
         with editing(model, "dropout", before=node) as op:
             ratio = constant(op, 0.5, FLOAT) if ratio is None else cast(op, ratio, FLOAT)
             stream = _mix(op, op.Add(op.Cast(step, to=_UINT64), constant(op, key, _UINT64)))
@@ -30,6 +30,13 @@ def activate(model: ir.Model, step: ir.Value, seed: int) -> None:
             scale = cast(op, op.Reciprocal(op.Sub(1.0, ratio)), dtype_of(x))
             y = op.Where(kept, op.Mul(x, scale), 0.0)
             replace(op, node, [y, kept])
+
+
+def deactivate(model: ir.Model) -> None:
+    """Also those that an input, its default or a constant turns on."""
+    for node in model.graph:
+        if kind(node) == "Dropout":
+            node.resize_inputs(1)
 
 
 def _mix(op: Op, z: ir.Value) -> ir.Value:

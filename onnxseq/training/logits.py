@@ -7,6 +7,8 @@ from typing import Any
 import onnx_ir as ir
 
 from onnxseq.graph.building import Op, rank
+from onnxseq.model.editor import copy_of
+from onnxseq.model.nodes import attribute, kind
 
 # They only move or pick the elements of their first input.
 _MOVES = {
@@ -22,32 +24,22 @@ def logits_of(op: Op, y: ir.Value, squashing: str) -> ir.Value:
     while (node := source.producer()) and _moves(node) and source.index() == 0:
         moves.append(node)
         source = node.inputs[0]
-    if node is None or (node.domain, node.op_type) != ("", squashing):
+    if node is None or kind(node) != squashing:
         return y
-    on_last_axis = node.attributes.get_int("axis", -1) in (-1, rank(source) - 1)
+    on_last_axis = attribute(node, "axis", -1) in (-1, rank(source) - 1)
     if not (on_last_axis or any(move.op_type == "Transpose" for move in moves)):
         return y
     logits = node.inputs[0]
     for move in reversed(moves):
-        inputs, attributes = [logits, *move.inputs[1:]], move.attributes.values()
-        copy = ir.Node(
-            move.domain,
-            move.op_type,
-            inputs,
-            attributes,
-            overload=move.overload,
-            num_outputs=len(move.outputs),
-        )
-        for old, new in zip(move.outputs, copy.outputs, strict=True):
+        copies = copy_of(op, move, [logits, *move.inputs[1:]])
+        for old, new in zip(move.outputs, copies, strict=True):
             new.type, new.shape = old.type, old.shape
-        op.builder.graph.append(copy)
-        logits = copy.outputs[0]
+        logits = copies[0]
     return logits
 
 
 def _moves(node: ir.Node) -> bool:
     if node.op_type == "Concat":  # `pack` adds a row of zeros this way, for the padding.
-        others = (x and x.producer() for x in node.inputs[1:])
-        return all(other and other.op_type == "ConstantOfShape" for other in others)
-    is_last = node.op_type == "Pool" and node.attributes.get_string("mode") == "last"
+        return all(x and kind(x.producer()) == "ConstantOfShape" for x in node.inputs[1:])
+    is_last = node.op_type == "Pool" and attribute(node, "mode") == "last"
     return is_last or node.op_type in _MOVES

@@ -95,6 +95,7 @@ def step_graph(source: onnx.ModelProto, recipe: Recipe) -> StepGraph:
 def loss_graph(source: onnx.ModelProto, recipe: Recipe, weights: Sequence[str]) -> onnx.ModelProto:
     """The loss alone, without dropout, from the data and these weights."""
     model = prepare(source)
+    dropout.deactivate(model)
     _with_loss(model, source, recipe)
     _as_inputs(model.graph, [model.graph.initializers[name] for name in weights])
     return _finish(model)

@@ -17,13 +17,14 @@ from onnxseq.errors import Error
 from onnxseq.files import PathLike
 from onnxseq.model.protos import copied
 from onnxseq.model.reading import ModelSource, external_data_of, read_model
-from onnxseq.model.saving import spare_weights, write_model
+from onnxseq.model.saving import spare_weights
 from onnxseq.model.signature import Signature
 from onnxseq.runtime.feeds import Feeds, flatten
 from onnxseq.runtime.runner import Runner
 from onnxseq.training import checkpoint as checkpoints
 from onnxseq.training.checkpoint import Progress
 from onnxseq.training.data import DataSet
+from onnxseq.training.exporting import write_trained
 from onnxseq.training.losses import BUILT_IN
 from onnxseq.training.options import number, optimizer_of, patterns, whole
 from onnxseq.training.step_graph import (
@@ -92,6 +93,7 @@ class Trainer:
         self._state, self._graph.state = self._graph.state, {}
         self._runner = Runner(self._graph.model, backend, threads)
         self._outputs = [LOSS, COUNT, *(name + NEXT for name in self._state)]
+        self._last_batch: Feeds | None = None
 
     @property
     def steps(self) -> int:
@@ -159,17 +161,19 @@ class Trainer:
 
     def weights(self) -> dict[str, np.ndarray]:
         """Copies of the weights that are being trained."""
-        return {name: self._state[name].copy() for name in self._graph.weights}
+        return {name: weight.copy() for name, weight in self._weights.items()}
 
     @property
     def model(self) -> onnx.ModelProto:
         """The original model with the current weights."""
-        return _with_data(self._outline, {name: self._state[name] for name in self._graph.weights})
+        return _with_data(self._outline, self._weights)
 
     def export(self, path: PathLike) -> None:
-        """Writes `model`, whole or not at all."""
+        """Checks `model` against the weights as they were trained, and writes it if it passes."""
         spare_weights(path, self._weight_files)
-        write_model(self.model, path)
+        write_trained(
+            self.model, path, self._outline, self._weights, self._last_batch, self._runner.backend
+        )
 
     def step_graph(self) -> onnx.ModelProto:
         """One whole step, for any onnxruntime. Its state inputs default to the current state."""
@@ -199,7 +203,7 @@ class Trainer:
             raise type(error)(
                 f"step {self.steps + 1} was not taken, and the weights are as before it: {error}"
             ) from None
-        self._state = dict(zip(self._state, state, strict=True))
+        self._state, self._last_batch = dict(zip(self._state, state, strict=True)), feeds
         return float(loss), float(count)
 
     def _data_set(self, args: Sequence[Any]) -> DataSet:
@@ -211,12 +215,15 @@ class Trainer:
         return DataSet(self._graph.signature, args)
 
     def _evaluate(self, data: DataSet, batch_size: int) -> float:
-        weights = {name: self._state[name] for name in self._graph.weights}
         batches = data.batches(np.arange(data.size), batch_size)
         losses, counts = np.array(
-            [self._judge.run([LOSS, COUNT], b, weights) for b in batches], float
+            [self._judge.run([LOSS, COUNT], b, self._weights) for b in batches], float
         ).T
         return float(losses @ counts / max(counts.sum(), 1))
+
+    @property
+    def _weights(self) -> dict[str, np.ndarray]:
+        return {name: self._state[name] for name in self._graph.weights}
 
     @cached_property
     def _judge(self) -> Runner:

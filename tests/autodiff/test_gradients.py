@@ -15,6 +15,7 @@ from support.torch_twins import run_packed, to_numpy, torch_state, twin
 
 import onnxseq
 from onnxseq import nn
+from onnxseq.autodiff.registry import RULES
 from onnxseq.cli import main
 from onnxseq.ops.narrow import Narrow
 
@@ -189,6 +190,14 @@ def test_a_file_as_downloaded(tmp_path, rng, capsys):
     assert [y.name for y in onnx.load(tmp_path / "g.onnx").graph.output] == ["y", "w_grad"]
     assert main(["validate", str(tmp_path / "m.onnx"), "--gradients"]) == 0
     assert "finite differences" in capsys.readouterr().out
+
+
+def test_a_wrong_rule_of_a_standard_operator_writes_nothing(monkeypatch, tmp_path):
+    monkeypatch.setitem(RULES, "Tanh", RULES["Sigmoid"])
+    model = parse("g (float[N, 2] x) => (float[N, 2] y) { y = Tanh(x) }")
+    with pytest.raises(onnxseq.Error, match=r"x_grad is .* from finite differences"):
+        onnxseq.grad(model, "x", tmp_path / "g.onnx")
+    assert not list(tmp_path.iterdir())
 
 
 def test_a_wrong_rule_is_found_and_nothing_is_written(monkeypatch, tmp_path):

@@ -181,6 +181,7 @@ def test_every_rule_has_a_case():
 
 # What the docs list as having no rule, and what only a later opset can say.
 REFUSED = "peepholes|output_shape has no|reduction (mul|max|min)|cannot bring the model to opset 21"
+REFUSED += "|its auto_pad and dilations"  # onnxruntime's result has another shape than onnx's.
 
 
 @cache

@@ -11,7 +11,9 @@ from support.networks import EXAMPLE, STEP_LAYERS, WIDTH, batches, bodies
 
 import onnxseq
 from onnxseq import nn
+from onnxseq.graph import emit
 from onnxseq.graph.emit import inline_bodies
+from onnxseq.ops.narrow import Narrow
 
 
 def sessions_of(body):
@@ -93,6 +95,17 @@ def test_a_written_file_is_the_checked_model(tmp_path_factory, body):
     model = onnxseq.export(nn.VariableLength(body), EXAMPLE, folder / "model.onnx")
     assert [path.name for path in folder.iterdir()] == ["model.onnx"]
     assert onnx.load(folder / "model.onnx") == model
+
+
+def test_a_layer_whose_body_is_wrong_is_not_written(monkeypatch, tmp_path):
+    right = Narrow.lower
+    monkeypatch.setattr(
+        Narrow, "lower", lambda self, op, x, *rest: right(self, op, op.Add(x, x), *rest)
+    )
+    monkeypatch.setattr(emit, "_body", emit._body.__wrapped__)  # Nothing cached, nor for later.
+    with pytest.raises(onnxseq.Error, match=r"First node to differ: .*Narrow"):
+        onnxseq.export(nn.Narrow(1, 1, 2), (EXAMPLE[0][0],), tmp_path / "model.onnx")
+    assert not list(tmp_path.iterdir())
 
 
 @onnxseq.operator("tests.promises")

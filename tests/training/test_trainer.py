@@ -273,6 +273,78 @@ def test_checkpoints_by_hand_and_wrong_ones(tmp_path):
     assert_same_weights(first, second)
 
 
+def test_a_checkpoint_from_before_a_scale_was_a_weight(tmp_path):
+    text = "g (float[N, 2] x) => (float[N, 2] y) { %s h = Mul(x, w) y = Mul(h, scale) }"
+    folded = parse(text % "scale = Constant<value_floats = [3.0]>()", w=np.ones(2, "f"))
+    before = Trainer(folded, "squared_error")
+    before.step([[1, 2]], [[0, 0]])
+    before.save_checkpoint(tmp_path / "c.npz")
+    now = Trainer(parse(text % "", w=np.ones(2, "f"), scale=np.float32([3])), "squared_error")
+    now.load_checkpoint(tmp_path / "c.npz")
+    assert now.step([[1, 2]], [[0, 0]]) == before.step([[1, 2]], [[0, 0]])
+
+
+@pytest.mark.parametrize("declared", ["", ", bool on"])
+def test_a_dropout_that_is_on_when_served_is_off_in_evaluate(declared, tmp_path):
+    text = (
+        f"g (float[N, 9] x{declared}) => (float[N, 9] y) {{ h = Mul(x, w) y = Dropout(h, p, on) }}"
+    )
+    ones = np.ones((4, 9), "f")
+    trainer = Trainer(parse(text, w=ones[0], p=np.float32(0.5), on=True), "squared_error")
+    assert trainer.evaluate(ones, ones) == 0
+    assert trainer.step(ones, ones) == 1
+    trainer.export(tmp_path / "m.onnx")
+
+
+def keyed():
+    """It takes no generated input: its ids must differ by 7."""
+    text = """g (float[N, 2] x, int64[N, 2] ids) => (float[N, 2] y) {
+        a, b = Split<axis = 1, num_outputs = 2>(ids)  gap = Sub(b, a)  row = Sub(gap, seven)
+        one = Gather(ones, row)  h = Mul(x, w)  y = Mul(h, one) }"""
+    net = parse(text, seven=[7], w=np.ones(2, "f"), ones=np.ones(1, "f"))
+    return Trainer(net, "squared_error", learning_rate=0.1, frozen="ones")
+
+
+def test_a_model_that_takes_no_generated_input_is_written(tmp_path):
+    trainer = keyed()
+    trainer.export(tmp_path / "untrained.onnx")
+    trainer.step([[1, 2]], [[0, 7]], [[0, 0]])
+    trainer.export(tmp_path / "m.onnx")
+    assert onnx.load(tmp_path / "m.onnx") == trainer.model
+
+
+@pytest.mark.parametrize("takes_generated", [True, False])
+def test_export_refuses_a_model_without_the_trained_weights(takes_generated, monkeypatch, tmp_path):
+    trainer = Trainer(model(), learning_rate=0.1) if takes_generated else keyed()
+    stale = trainer.model
+    trainer.step(*((WORDS, TAGS) if takes_generated else ([[1, 2]], [[0, 7]], [[0, 0]])))
+    monkeypatch.setattr(Trainer, "model", stale)
+    with pytest.raises(onnxseq.Error, match="the trained model failed its check"):
+        trainer.export(tmp_path / "m.onnx")
+    assert not list(tmp_path.iterdir())
+
+
+def test_export_refuses_weights_that_are_not_finite_and_an_invalid_model(monkeypatch, tmp_path):
+    trainer = Trainer(model())
+    invalid = trainer.model
+    invalid.graph.node[0].input[0] = "missing"
+    monkeypatch.setattr(Trainer, "model", invalid)
+    with pytest.raises(onnxseq.Error, match="onnx's checker fails"):
+        trainer.export(tmp_path / "m.onnx")
+    trainer._state["scores.bias"][0] = np.inf
+    with pytest.raises(onnxseq.Error, match=r"scores\.bias is not finite"):
+        trainer.export(tmp_path / "m.onnx")
+    assert not list(tmp_path.iterdir())
+
+
+def test_a_source_that_onnxs_checker_fails_is_written_with_a_warning(tmp_path):
+    net = parse("g (float[N, 2] x) => (float[N, 2] y) { y = Mul(x, w) }", w=np.ones(2, "f"))
+    net.graph.name = ""
+    with pytest.warns(match="fails onnx's checker, as its source does"):
+        Trainer(net).export(tmp_path / "m.onnx")
+    assert onnx.load(tmp_path / "m.onnx") == net
+
+
 def test_a_version_1_checkpoint_still_opens():
     trainer = Trainer(ROOT / "models" / "tagger.onnx")
     trainer.load_checkpoint(ROOT / "models" / "tagger.checkpoint.npz")

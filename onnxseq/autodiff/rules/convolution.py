@@ -23,6 +23,8 @@ from onnxseq.graph.building import (
     vector,
 )
 
+_WINDOW = ("auto_pad", "dilations", "kernel_shape", "pads", "strides")
+
 
 class _Window:
     """A kernel sliding over `wide` to give `narrow`, with the padding made explicit."""
@@ -39,13 +41,11 @@ class _Window:
         reach = constant(op, (np.array(kernel) - 1) * self.dilations + 1, INT64)
         covered = op.Add(op.Mul(op.Sub(op.Shape(narrow, start=2), 1), self.strides), reach)
         excess = op.Sub(covered, op.Shape(wide, start=2))
-        auto_pad = attributes.get_string("auto_pad", "NOTSET")
-        if auto_pad.startswith("SAME"):
-            before = op.Div(op.Add(op.Max(excess, 0), int(auto_pad == "SAME_LOWER")), 2)
+        if attributes.get_string("auto_pad", "NOTSET").startswith("SAME"):
+            before = self._automatic_padding(node, wide, kernel, excess)
         else:
-            before = constant(
-                op, attributes.get_ints("pads", [0] * len(kernel))[: len(kernel)], INT64
-            )
+            pads = attributes.get_ints("pads", [0] * len(kernel))
+            before = constant(op, pads[: len(kernel)], INT64)
         # Negative after the end where the last window stops short of it.
         self.pads = vector(op, before, op.Sub(excess, before))
 
@@ -71,18 +71,36 @@ class _Window:
         settings = {"strides": self.dilations, "dilations": self.strides, "group": self.group}
         return op.Transpose(op.Conv(image, op.Transpose(narrow, perm=swap), **settings), perm=swap)
 
+    def _automatic_padding(self, node: Any, wide: Value, kernel: Any, excess: Value) -> Value:
+        """What onnxruntime puts before the data. Where strides leave gaps, it may crop instead."""
+        op = self.op
+        if node.op_type == "Conv":  # It crops one less than pooling does.
+            total = op.Add(excess, op.Cast(op.Less(excess, 0), to=INT64))
+        elif node.op_type == "ConvTranspose":
+            total = op.Add(excess, list(node.attributes.get_ints("output_padding", [0])))
+        else:  # Pooling pads as if it had no dilation.
+            dilated = np.greater(self.dilations, 1) & np.greater(kernel, 1)
+            if (dilated & np.greater(self.strides, kernel)).any():
+                raise NoGradient("it has auto_pad, dilations and strides beyond its kernel")
+            if (dilated & [isinstance(n, int) for n in dims(wide)[2:]]).any():
+                raise NoGradient("onnx infers a wrong size from its auto_pad and dilations")
+            in_last_stride = op.Add(op.Mod(op.Sub(op.Shape(wide, start=2), 1), self.strides), 1)
+            total = op.Sub(constant(op, kernel, INT64), in_last_stride)
+        total = op.Add(total, int(node.attributes["auto_pad"].value == "SAME_LOWER"))
+        return op.Mul(op.Sign(total), op.Div(op.Abs(total), 2))
+
     def _settings(self) -> dict[str, Any]:
         return {"strides": self.strides, "dilations": self.dilations, "group": self.group}
 
 
-@vjp("Conv")
+@vjp("Conv", knows=(*_WINDOW, "group"))
 def conv(op: Op, dy: Value, x: Value, w: Value, b: Value | None = None, *, y: Value) -> Gradients:
     window = _Window(op, y, x, y, dims(w)[2:])
     db = op.ReduceSum(dy, [0, *window.axes], keepdims=0)
     return window.spread(dy, w), window.kernel_gradient(x, dy), db
 
 
-@vjp("ConvTranspose")
+@vjp("ConvTranspose", knows=(*_WINDOW, "group", "output_padding"))
 def conv_transpose(
     op: Op,
     dy: Value,
@@ -100,7 +118,7 @@ def conv_transpose(
     return window.slide(dy, w), window.kernel_gradient(dy, x), db
 
 
-@vjp("AveragePool")
+@vjp("AveragePool", knows=(*_WINDOW, "ceil_mode", "count_include_pad"))
 def average_pool(op: Op, dy: Value, x: Value, *, y: Value, kernel_shape: Any) -> Gradients:
     node: Any = y.producer()
     window, dtype = _Window(op, y, x, y, kernel_shape), dtype_of(x)
@@ -115,7 +133,7 @@ def average_pool(op: Op, dy: Value, x: Value, *, y: Value, kernel_shape: Any) ->
     )
 
 
-@vjp("MaxPool")
+@vjp("MaxPool", knows=(*_WINDOW, "ceil_mode", "storage_order"))
 def max_pool(op: Op, dy: Value, x: Value, *, y: Value) -> Gradients:
     node: Any = y.producer()
     attributes = {name: a for name, a in node.attributes.items() if name != "storage_order"}

@@ -9,7 +9,7 @@ from typing import Any
 import onnx_ir as ir
 from onnx_ir import Value
 
-from onnxseq.autodiff.registry import Gradients, vjp
+from onnxseq.autodiff.registry import Gradients, constant_of, vjp
 from onnxseq.autodiff.rules.broadcasting import unbroadcast
 from onnxseq.graph.building import Op, cast, constant, dtype_of
 
@@ -94,7 +94,7 @@ def thresholded_relu(op: Op, dy: Value, x: Value, *, alpha: float = 1.0) -> Grad
     return (_where(op, op.Greater(x, alpha), dy),)
 
 
-@vjp("Shrink")
+@vjp("Shrink", knows=("bias",))
 def shrink(op: Op, dy: Value, x: Value, *, lambd: float = 0.5) -> Gradients:
     return (_where(op, op.Greater(op.Abs(x), lambd), dy),)
 
@@ -116,7 +116,7 @@ def selu(
     return (op.Mul(dy, op.Where(op.Greater(x, 0.0), gamma, op.Add(y, alpha * gamma))),)
 
 
-@vjp("HardSigmoid")
+@vjp("HardSigmoid", knows=("beta",))
 def hard_sigmoid(op: Op, dy: Value, x: Value, *, y: Value, alpha: float = 0.2) -> Gradients:
     return (_where(op, op.And(op.Greater(y, 0.0), op.Less(y, 1.0)), op.Mul(dy, alpha)),)
 
@@ -175,11 +175,7 @@ def div(op: Op, dy: Value, a: Value, b: Value, *, y: Value) -> Gradients:
 @vjp("Pow")
 def power(op: Op, dy: Value, a: Value, b: Value, *, y: Value) -> Gradients:
     exponent = cast(op, b, dtype_of(a))
-    if (
-        (known := ir.convenience.get_const_tensor(b))
-        and not b.is_initializer()
-        and (known.numpy() == 2).all()
-    ):
+    if (known := constant_of(b)) is not None and (known == 2).all():
         slope = op.Add(a, a)  # Exporters square this way, and a general power is slow.
     else:
         slope = op.Mul(exponent, op.Pow(a, op.Sub(exponent, 1.0)))
@@ -206,12 +202,12 @@ def where(op: Op, dy: Value, condition: Value, a: Value, b: Value) -> Gradients:
     return None, da, unbroadcast(op, op.Where(condition, 0.0, dy), b, a, condition)
 
 
-@vjp("Cast", "CastLike", inputs=(0,))
+@vjp("Cast", "CastLike", inputs=(0,), knows=("to", "saturate"))
 def change_type(op: Op, dy: Value, x: Value, *_: Value) -> Gradients:
     return (cast(op, dy, dtype_of(x)),)
 
 
-@vjp("Dropout", inputs=(0,))
+@vjp("Dropout", inputs=(0,), knows=("seed",))
 def dropout(
     op: Op, dy: Value, x: Value, ratio: Any = None, training: Any = None, *, y: Value
 ) -> Gradients:

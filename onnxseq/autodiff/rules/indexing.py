@@ -23,7 +23,9 @@ from onnxseq.graph.building import (
 )
 
 
-@vjp("GatherND", "Compress", "Tile", "DepthToSpace", "SpaceToDepth", inputs=(0,))
+@vjp("GatherND", inputs=(0,), knows=("batch_dims",))
+@vjp("Compress", "Tile", inputs=(0,), knows=("axis",))
+@vjp("DepthToSpace", "SpaceToDepth", knows=("blocksize", "mode"))
 def by_positions(op: Op, dy: Value, x: Value, *rest: Value | None, y: Value) -> Gradients:
     """Runs the node on each element's own position, to learn where every result came from."""
     node: Any = y.producer()
@@ -57,7 +59,7 @@ def gather_elements(op: Op, dy: Value, x: Value, indices: Value, *, axis: int = 
     return (op.ScatterElements(zeros_like(op, x), indices, dy, axis=axis, reduction="add"),)
 
 
-@vjp("TopK", inputs=(0,), several_outputs=True)
+@vjp("TopK", inputs=(0,), several_outputs=True, knows=("largest", "sorted"))
 def top_k(op: Op, dy: Any, x: Value, k: Value, *, y: Any, axis: int = -1) -> Gradients:
     return gather_elements(op, dy[0], x, y[1], axis=axis)
 

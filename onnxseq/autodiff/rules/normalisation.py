@@ -28,7 +28,7 @@ def _channel_sums(op: Op, value: Value, x: Value) -> Value:
     return op.ReduceSum(value, [0, *range(2, rank(x))], keepdims=0)
 
 
-@vjp("LayerNormalization")
+@vjp("LayerNormalization", knows=("stash_type",))
 def layer_norm(
     op: Op,
     dy: Value,
@@ -52,7 +52,7 @@ def instance_norm(
     return dx, _channel_sums(op, op.Mul(dy, z), x), _channel_sums(op, dy, x)
 
 
-@vjp("BatchNormalization")
+@vjp("BatchNormalization", knows=("momentum",))
 def batch_norm(
     op: Op,
     dy: Value,

@@ -4,11 +4,10 @@ from __future__ import annotations
 
 from typing import Any
 
-import onnx_ir as ir
 from onnx_ir import Value
 
 from onnxseq.autodiff.registry import Gradients, vjp
-from onnxseq.graph.building import INT64, Op, constant, dims, rank
+from onnxseq.graph.building import INT64, Op, constant, count_to, dims, rank, shaped
 
 
 class _Reduced:
@@ -18,6 +17,10 @@ class _Reduced:
         self.op, self.x, self.noop = op, x, noop
         if axes is None or dims(axes) == [0]:
             axes = constant(op, [] if noop else list(range(rank(x))), INT64)
+        elif not noop and not all(isinstance(count, int) for count in dims(axes)):
+            # Only a run shows whether there are none, which stands for all.
+            count = op.Where(op.Equal(op.Size(axes), 0), rank(x), 0)
+            axes = shaped(op.Concat(axes, count_to(op, count), axis=0), [None])
         self.axes, self.kept = axes, bool(keepdims) or dims(axes) == [0]
 
     def restore(self, y: Value) -> Value:
@@ -89,7 +92,7 @@ for _name in _REDUCTIONS:
 
 
 def _over_space(op: Op, x: Value) -> _Reduced:
-    return _Reduced(op, x, constant(op, list(range(2, rank(x))), ir.DataType.INT64), 1, 1)
+    return _Reduced(op, x, constant(op, list(range(2, rank(x))), INT64), 1, 1)
 
 
 @vjp("GlobalAveragePool")

@@ -8,13 +8,13 @@ import numpy as np
 import onnx_ir as ir
 from onnx_ir import Value
 
-from onnxseq.autodiff.registry import Gradients, vjp
+from onnxseq.autodiff.registry import Gradients, constant_of, vjp
 from onnxseq.autodiff.rules.broadcasting import sum_to
 from onnxseq.autodiff.rules.indexing import by_positions
 from onnxseq.graph.building import Op, dims, rank, reshape_like, size, vector, zeros_like
 
 
-@vjp("Reshape", "Flatten", "Squeeze", "Unsqueeze", inputs=(0,))
+@vjp("Reshape", "Flatten", "Squeeze", "Unsqueeze", inputs=(0,), knows=("allowzero", "axis"))
 def reshape(op: Op, dy: Value, x: Value, *_: Value) -> Gradients:
     return (reshape_like(op, dy, x),)
 
@@ -37,7 +37,7 @@ def concat(op: Op, dy: Value, *parts: Value, axis: int) -> Gradients:
     return op.Split(dy, sizes, axis=axis, _outputs=len(parts))
 
 
-@vjp("Split", inputs=(0,), several_outputs=True)
+@vjp("Split", inputs=(0,), several_outputs=True, knows=("num_outputs",))
 def split(op: Op, dy: Any, x: Value, *_: Value, y: Any, axis: int = 0) -> Gradients:
     parts = [zeros_like(op, part) if d is None else d for d, part in zip(dy, y, strict=True)]
     return (op.Concat(*parts, axis=axis),)
@@ -67,12 +67,11 @@ def take_slice(
     op: Op, dy: Value, x: Value, starts: Value, ends: Value, *rest: Value | None, y: Value
 ) -> Gradients:
     axes, steps = (*rest, None, None)[:2]
-    known: Any = [v and ir.convenience.get_const_tensor(v) for v in (axes, steps)]
-    if known[0] is None or (
-        steps is not None and (known[1] is None or (known[1].numpy() != 1).any())
-    ):
+    known_axes, known_steps = constant_of(axes), constant_of(steps)
+    is_block = steps is None or (known_steps is not None and (known_steps == 1).all())
+    if known_axes is None or not is_block:
         return by_positions(op, dy, x, starts, ends, *rest, y=y)
-    chosen = [axis % rank(x) for axis in known[0].numpy().tolist()]
+    chosen = [axis % rank(x) for axis in known_axes.tolist()]
     sizes, kept = op.Gather(op.Shape(x), chosen), op.Gather(op.Shape(dy), chosen)
     starts = op.Cast(starts, to=ir.DataType.INT64)
     before = op.Where(op.Less(starts, 0), op.Max(op.Add(starts, sizes), 0), op.Min(starts, sizes))

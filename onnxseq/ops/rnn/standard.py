@@ -27,14 +27,19 @@ from onnxseq.ops.variable_length import FromPadded, ToPadded
 
 CELLS = ("LSTM", "GRU", "RNN")
 _USUAL = {"LSTM": ["sigmoid", "tanh", "tanh"], "GRU": ["sigmoid", "tanh"], "RNN": ["tanh"]}
+# No activation that we take reads an alpha or a beta.
+ATTRIBUTES = (
+    *("activations", "activation_alpha", "activation_beta", "direction", "hidden_size"),
+    *("input_forget", "layout", "linear_before_reset"),
+)
 
 
 def obstacle(node: ir.Node) -> str | None:
     """Why our operator cannot do what this node does, if so."""
     if any(node.inputs[7:]):
         return "it has peepholes"
-    for name in ("clip", "input_forget"):
-        if name in node.attributes and node.attributes[name].value:
+    for name, entry in node.attributes.items():
+        if name not in ATTRIBUTES or (name in ("input_forget", "layout") and entry.value):
             return f"it sets {name}"
     usual = _USUAL[node.op_type]
     if not _is_relu(node) and _activations(node) not in (usual, usual * 2):

@@ -22,14 +22,10 @@ _FATAL_ONLY = 4
 _DATA_FOLDER = "session.model_external_initializers_file_folder_path"
 
 
-def new_options(
-    threads: int | None = None, data_folder: str | None = None
-) -> onnxruntime.SessionOptions:
+def new_options(threads: int | None = None) -> onnxruntime.SessionOptions:
     options = onnxruntime.SessionOptions()
     options.log_severity_level = _FATAL_ONLY  # It logs each error that it also raises.
     options.intra_op_num_threads = threads or 0
-    if data_folder is not None:
-        options.add_session_config_entry(_DATA_FOLDER, data_folder)
     return options
 
 
@@ -54,7 +50,10 @@ def open_session(
     providers: Sequence[Any] | None = None,
     *,
     extensions: bool = False,
+    data_folder: str | None = None,
 ) -> onnxruntime.InferenceSession:
+    if data_folder is not None:
+        options.add_session_config_entry(_DATA_FOLDER, data_folder)
     if extensions:
         options.register_custom_ops_library(import_extensions().get_library_path())
     providers = [providers] if isinstance(providers, str) else providers or ["CPUExecutionProvider"]

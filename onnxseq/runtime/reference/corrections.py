@@ -11,7 +11,7 @@ from onnx.reference.op_run import OpRun
 from onnxseq.errors import InputError
 from onnxseq.graph.checks import failed_check
 from onnxseq.runtime.reference.recurrent import GRU, LSTM, RNN
-from onnxseq.runtime.reference.windows import ConvTranspose, MaxPool
+from onnxseq.runtime.reference.windows import AveragePool, Conv, ConvTranspose, MaxPool
 
 Array = np.ndarray
 
@@ -121,6 +121,6 @@ class RMSNormalization(OpRun):
 
 def corrections(opset: int) -> list[type[OpRun]]:
     chosen: list[type[OpRun]] = [Erf, Gather, LayerNormalization, Loop, ScatterElements]
-    chosen += [RMSNormalization, ConvTranspose, MaxPool, LSTM, GRU, RNN]
+    chosen += [RMSNormalization, Conv, ConvTranspose, AveragePool, MaxPool, LSTM, GRU, RNN]
     chosen += [Softmax, type("LogSoftmax", (Softmax,), {})] if opset < 13 else [LogSoftmax]
     return [*chosen, BatchNormalization] if opset < 14 else chosen
