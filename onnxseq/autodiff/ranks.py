@@ -25,7 +25,7 @@ def with_ranks(proto: onnx.ModelProto, defaults: Mapping[str, ir.TensorProtocol]
         infer_symbolic_shapes(model, warn_on_missing=False)
     for x in model.graph.inputs:
         if x.name in defaults:
-            x.const_value = defaults[x.name]
+            x.const_value = defaults[str(x.name)]
             model.graph.register_initializer(x)
     if unknown := _unknown(model):
         for value, array in zip(unknown, _observe(model, unknown), strict=False):

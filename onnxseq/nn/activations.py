@@ -7,7 +7,7 @@ from typing import ClassVar
 import onnx_ir as ir
 
 from onnxseq.graph.building import dims, shaped
-from onnxseq.nn.flow import Tree
+from onnxseq.nn.flow import Flows
 from onnxseq.nn.layer import Layer
 from onnxseq.nn.scope import Scope
 from onnxseq.ops.replicate import Replicate
@@ -21,7 +21,7 @@ class _Pointwise(Layer):
     def __init__(self) -> None:
         super().__init__()
 
-    def _build(self, scope: Scope, x: Tree) -> Tree:
+    def _build(self, scope: Scope, x: Flows) -> Flows:
         x = scope.floats(x, keep_double=self._has_double_kernel)
         return x.holding(getattr(scope.op, self._op_type)(x.value))
 
@@ -59,7 +59,7 @@ class _Normalising(Layer):
         self._expect_integers(axis=axis)
         self._axis = axis
 
-    def _build(self, scope: Scope, x: Tree) -> Tree:
+    def _build(self, scope: Scope, x: Flows) -> Flows:
         x, op = scope.floats(x, keep_double=True), scope.op
         axis = scope.axis(x, self._axis)
         if x.lengths is None or axis > 0:

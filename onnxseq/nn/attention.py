@@ -7,7 +7,7 @@ import numpy as np
 from onnxseq.errors import Error
 from onnxseq.graph.building import dims, merge_leading, reshape, shaped, size
 from onnxseq.nn.dense import affine
-from onnxseq.nn.flow import Refusal, Tree
+from onnxseq.nn.flow import Flows, Refusal
 from onnxseq.nn.layer import Layer, generator, uniform
 from onnxseq.nn.scope import Scope
 from onnxseq.ops.attention import Attention
@@ -32,7 +32,7 @@ class SelfAttention(Layer):
             if bias:
                 self._weights[prefix + "bias"] = np.zeros(rows, np.float32)
 
-    def _build(self, scope: Scope, x: Tree) -> Tree:
+    def _build(self, scope: Scope, x: Flows) -> Flows:
         op, x = scope.op, scope.features(x, self._features)
         steps, lengths, shape = x.value, x.lengths, dims(x.value)
         if x.rank not in ((2,) if lengths is not None or x.stacked else (2, 3)):

@@ -19,7 +19,7 @@ from onnxseq.model import signature
 from onnxseq.model.protos import check_size
 from onnxseq.model.signature import LENGTHS_SUFFIX, Port
 from onnxseq.nn.examples import Example, readings
-from onnxseq.nn.flow import Flow, Tree
+from onnxseq.nn.flow import Flow, Flows
 from onnxseq.nn.layer import Layer
 from onnxseq.nn.scope import FixSizes, Scope
 from onnxseq.ragged import Ragged
@@ -94,7 +94,7 @@ class _Builder:
                 )
         return held
 
-    def _declare(self, example: Example, name: str) -> tuple[Tree, signature.Tree]:
+    def _declare(self, example: Example, name: str) -> tuple[Flows, signature.Tree]:
         if isinstance(example, tuple):
             pairs = [self._declare(e, _entry_name(name, i)) for i, e in enumerate(example)]
             return tuple(flow for flow, _ in pairs), tuple(port for _, port in pairs)
@@ -121,7 +121,7 @@ class _Builder:
         self.checked[checked] = lengths
         return Flow(value, checked), Port(name, None, None, ragged=True)
 
-    def _publish(self, y: Tree, name: str) -> signature.Tree:
+    def _publish(self, y: Flows, name: str) -> signature.Tree:
         if not isinstance(y, Flow):
             return tuple(self._publish(entry, _entry_name(name, i)) for i, entry in enumerate(y))
         for value, suffix in ((y.value, ""), (y.lengths, LENGTHS_SUFFIX)):

@@ -8,7 +8,7 @@ from typing import Any
 from onnxseq.errors import Error
 from onnxseq.graph.building import dims
 from onnxseq.nn.custom import as_layer
-from onnxseq.nn.flow import Flow, Refusal, Tree, table
+from onnxseq.nn.flow import Flow, Flows, Refusal, table
 from onnxseq.nn.layer import Layer
 from onnxseq.nn.scope import Scope
 from onnxseq.ops import narrow_table
@@ -35,7 +35,7 @@ class _Container(Layer):
 class Sequential(_Container):
     """Feeds each layer's output to the next. A keyword names a layer, and so its weights."""
 
-    def _build(self, scope: Scope, x: Tree) -> Tree:
+    def _build(self, scope: Scope, x: Flows) -> Flows:
         for name, layer in self._children.items():
             x = scope.apply(layer, x, name)
         return x
@@ -44,14 +44,14 @@ class Sequential(_Container):
 class Branch(_Container):
     """Gives the same input to every layer, and returns the table of their outputs."""
 
-    def _build(self, scope: Scope, x: Tree) -> Tree:
+    def _build(self, scope: Scope, x: Flows) -> Flows:
         return tuple(scope.apply(layer, x, name) for name, layer in self._children.items())
 
 
 class Parallel(_Container):
     """Gives entry `i` of a table to layer `i`, and returns the table of their outputs."""
 
-    def _build(self, scope: Scope, x: Tree) -> Tree:
+    def _build(self, scope: Scope, x: Flows) -> Flows:
         if len(entries := table(x)) != len(self):
             raise Refusal(f"expected a table of {len(self)} entries, got {len(entries)}")
         pairs = zip(self._children.items(), entries, strict=True)
@@ -64,7 +64,7 @@ class Identity(Layer):
     def __init__(self) -> None:
         super().__init__()
 
-    def _build(self, scope: Scope, x: Tree) -> Tree:
+    def _build(self, scope: Scope, x: Flows) -> Flows:
         return x
 
 
@@ -75,7 +75,7 @@ class NarrowTable(Layer):
         super().__init__(start, length)
         self._operator = narrow_table.NarrowTable(start, length)
 
-    def _build(self, scope: Scope, x: Tree) -> Tree:
+    def _build(self, scope: Scope, x: Flows) -> Flows:
         if isinstance(x, Flow) and x.lengths is not None and not scope.inside:
             scope.mixes_batch = True
             scope.needs(dims(x.lengths)[0], self._operator.needed)
@@ -92,7 +92,7 @@ class Select(NarrowTable):
         self._expect_integers(index=index)
         self._operator = narrow_table.NarrowTable(index)
 
-    def _build(self, scope: Scope, x: Tree) -> Tree:
+    def _build(self, scope: Scope, x: Flows) -> Flows:
         if not isinstance(x, Flow) and len(x) < self._operator.needed:
             raise Refusal(f"expected a table of at least {self._operator.needed}, got {len(x)}")
         window = super()._build(scope, x)

@@ -9,7 +9,7 @@ import onnx_ir as ir
 from onnxseq.errors import Error
 from onnxseq.graph.building import dims, reshape, size, vector
 from onnxseq.nn.dense import affine
-from onnxseq.nn.flow import Flow, Tree
+from onnxseq.nn.flow import Flow, Flows
 from onnxseq.nn.layer import Layer, generator, uniform
 from onnxseq.nn.scope import Scope
 from onnxseq.nn.sequences import Sequences
@@ -61,7 +61,7 @@ class Conv1d(Layer):
         if bias:
             self._weights["bias"] = uniform(rng, fan_in, out_channels)
 
-    def _build(self, scope: Scope, x: Tree) -> Tree:
+    def _build(self, scope: Scope, x: Flows) -> Flows:
         out_channels, in_channels, kernel = self._weights["weight"].shape
         x, op = scope.features(x, in_channels), scope.op
         weight = op.Reshape(

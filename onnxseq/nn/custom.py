@@ -9,7 +9,7 @@ import numpy as np
 from onnxseq.errors import Error
 from onnxseq.graph.building import INT64, dims, dtype_of, rank, shaped, size
 from onnxseq.graph.definition import Operator
-from onnxseq.nn.flow import Flow, Refusal, Tree, flows
+from onnxseq.nn.flow import Flow, Flows, Refusal, flows
 from onnxseq.nn.layer import Layer
 from onnxseq.nn.scope import FixSizes, Scope
 
@@ -35,7 +35,7 @@ class _Custom(Layer):
     def _label(self) -> str:
         return self._operator.label()
 
-    def _build(self, scope: Scope, x: Tree) -> Tree:
+    def _build(self, scope: Scope, x: Flows) -> Flows:
         operator, given = self._operator, list(flows(x))
         names = [name for name in operator.inputs if name != "lengths"]
         fewest = len(set(operator.required_inputs) - {"lengths"})

@@ -8,7 +8,7 @@ import onnx_ir as ir
 from onnxseq.errors import Error
 from onnxseq.graph.building import INT64, Op, dims, rank, shaped
 from onnxseq.graph.checks import check_name
-from onnxseq.nn.flow import Refusal, Tree, one_tensor
+from onnxseq.nn.flow import Flows, Refusal, one_tensor
 from onnxseq.nn.layer import Layer, generator, uniform
 from onnxseq.nn.scope import Scope
 
@@ -26,7 +26,7 @@ class Linear(Layer):
         if bias:
             self._weights["bias"] = uniform(rng, in_features, out_features)
 
-    def _build(self, scope: Scope, x: Tree) -> Tree:
+    def _build(self, scope: Scope, x: Flows) -> Flows:
         x = scope.features(x, self._weights["weight"].shape[1])
         return x.holding(affine(scope.op, x.value, scope.weight("weight"), scope.weight("bias")))
 
@@ -48,7 +48,7 @@ class Embedding(Layer):
         self._expect_integers(1, count=count, features=features)
         self._weights["weight"] = generator(seed).standard_normal((count, features), np.float32)
 
-    def _build(self, scope: Scope, x: Tree) -> Tree:
+    def _build(self, scope: Scope, x: Flows) -> Flows:
         x, op, count = one_tensor(x), scope.op, len(self._weights["weight"])
         if x.dtype not in (ir.DataType.INT32, INT64):
             raise Refusal(f"expected ids of type int32 or int64, got {x.dtype.numpy()}")
@@ -70,7 +70,7 @@ class LayerNorm(Layer):
         self._weights["weight"] = np.ones(features, np.float32)
         self._weights["bias"] = np.zeros(features, np.float32)
 
-    def _build(self, scope: Scope, x: Tree) -> Tree:
+    def _build(self, scope: Scope, x: Flows) -> Flows:
         x = scope.features(x, len(self._weights["weight"]))
         weight, bias = scope.weight("weight"), scope.weight("bias")
         return x.holding(scope.op.LayerNormalization(x.value, weight, bias, epsilon=self._eps))

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from onnxseq.errors import Error
-from onnxseq.nn.flow import Tree
+from onnxseq.nn.flow import Flows
 from onnxseq.nn.layer import Layer
 from onnxseq.nn.scope import Scope
 
@@ -17,6 +17,6 @@ class Dropout(Layer):
             raise Error(f"{self._label()}: expected a probability from 0 up to, but not, 1")
         self._p = float(p)
 
-    def _build(self, scope: Scope, x: Tree) -> Tree:
+    def _build(self, scope: Scope, x: Flows) -> Flows:
         x = scope.floats(x, keep_double=True)
         return x.holding(scope.op.Dropout(x.value, self._p))

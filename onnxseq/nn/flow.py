@@ -42,11 +42,11 @@ class Flow:
         return Flow(value, self.lengths, self.stacked)
 
 
-Table = tuple["Tree", ...]
-Tree = Flow | Table
+Table = tuple["Flows", ...]
+Flows = Flow | Table  # what a layer takes, and gives
 
 
-def flows(tree: Tree) -> Iterator[Flow]:
+def flows(tree: Flows) -> Iterator[Flow]:
     if isinstance(tree, Flow):
         yield tree
     else:
@@ -54,7 +54,7 @@ def flows(tree: Tree) -> Iterator[Flow]:
             yield from flows(entry)
 
 
-def map_flows(function: Callable[[Flow], Flow], tree: Tree) -> Tree:
+def map_flows(function: Callable[[Flow], Flow], tree: Flows) -> Flows:
     if isinstance(tree, Flow):
         return function(tree)
     return tuple(map_flows(function, entry) for entry in tree)
@@ -64,13 +64,13 @@ class Refusal(InputError):
     """What a layer expected. The scope adds which layer it was."""
 
 
-def one_tensor(x: Tree) -> Flow:
+def one_tensor(x: Flows) -> Flow:
     if not isinstance(x, Flow):
         raise Refusal(f"expected one tensor, got a table of {len(x)}")
     return x
 
 
-def table(x: Tree) -> Table:
+def table(x: Flows) -> Table:
     if isinstance(x, Flow):
         got = "one tensor" if x.lengths is None else "a ragged batch"
         raise Refusal(f"expected a table, which is a tuple, got {got}")

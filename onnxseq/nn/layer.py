@@ -10,7 +10,7 @@ from numpy.typing import ArrayLike
 
 from onnxseq.errors import Error
 from onnxseq.graph.definition import LARGEST
-from onnxseq.nn.flow import Tree
+from onnxseq.nn.flow import Flows
 from onnxseq.ragged import as_array, describe
 from onnxseq.runtime.session import Session
 
@@ -87,7 +87,7 @@ class Layer:
             lines += [f"{'   ' if last else '│  '}{line}" for line in rest]
         return "\n".join(lines)
 
-    def _build(self, scope: Scope, x: Tree) -> Tree:
+    def _build(self, scope: Scope, x: Flows) -> Flows:
         """Adds this layer's nodes to the graph."""
         raise NotImplementedError
 

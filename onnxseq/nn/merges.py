@@ -9,7 +9,7 @@ import onnx_ir as ir
 
 from onnxseq.graph import checks, segments
 from onnxseq.graph.building import BOOL, FLOAT, Dim, cast, dims, shaped, size, vector
-from onnxseq.nn.flow import Flow, Refusal, Tree, one_tensor, table
+from onnxseq.nn.flow import Flow, Flows, Refusal, one_tensor, table
 from onnxseq.nn.layer import Layer
 from onnxseq.nn.scope import Scope
 
@@ -20,7 +20,7 @@ class _Elementwise(Layer):
     def __init__(self) -> None:
         super().__init__()
 
-    def _build(self, scope: Scope, x: Tree) -> Tree:
+    def _build(self, scope: Scope, x: Flows) -> Flows:
         entries = _alike(scope, x)
         if entries[0].dtype == BOOL:
             raise Refusal("expected numbers, got bool")
@@ -63,7 +63,7 @@ class Join(Layer):
         self._expect_integers(axis=axis)
         self._axis = axis
 
-    def _build(self, scope: Scope, x: Tree) -> Tree:
+    def _build(self, scope: Scope, x: Flows) -> Flows:
         first, *others = entries = _alike(scope, x)
         axis = scope.axis(first, self._axis)
         in_time = first.lengths is not None and axis == 0
@@ -98,7 +98,7 @@ def _interleave(scope: Scope, joined: ir.Value, entries: list[Flow]) -> Flow:
     return Flow(y, shaped(op.ReduceSum(parts, [0], keepdims=0), dims(first)))
 
 
-def _alike(scope: Scope, x: Tree) -> list[Flow]:
+def _alike(scope: Scope, x: Flows) -> list[Flow]:
     entries = [one_tensor(entry) for entry in table(x)]
     if not entries:
         raise Refusal("expected a table with at least one entry")

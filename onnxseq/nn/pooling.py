@@ -7,7 +7,7 @@ from typing import ClassVar
 import onnx_ir as ir
 
 from onnxseq.graph.building import TO_THE_END, Op, constant, dims, dtype_of, shaped, size
-from onnxseq.nn.flow import Flow, Tree, one_tensor
+from onnxseq.nn.flow import Flow, Flows, one_tensor
 from onnxseq.nn.layer import Layer
 from onnxseq.nn.scope import Scope
 from onnxseq.ops.variable_length import Pool
@@ -21,7 +21,7 @@ class _Pool(Layer):
         self._expect_integers(axis=axis)
         self._axis = axis
 
-    def _build(self, scope: Scope, x: Tree) -> Tree:
+    def _build(self, scope: Scope, x: Flows) -> Flows:
         x = one_tensor(x) if self._mode == "last" else scope.floats(x, keep_double=True)
         axis = scope.axis(x, self._axis)
         if x.lengths is not None and axis == 0:

@@ -9,7 +9,7 @@ import onnx_ir as ir
 from onnxseq.errors import Error
 from onnxseq.graph import checks
 from onnxseq.graph.building import dims, rank, size
-from onnxseq.nn.flow import Flow, Refusal, Tree, flows
+from onnxseq.nn.flow import Flow, Flows, Refusal, flows
 from onnxseq.nn.layer import Layer, generator, uniform
 from onnxseq.nn.scope import Scope
 from onnxseq.nn.sequences import Sequences
@@ -89,7 +89,7 @@ class _Recurrent(Layer):
             for name, shape in shapes.items():
                 self._weights[f"{name}_l{k}"] = uniform(rng, hidden_size, count, *shape)
 
-    def _build(self, scope: Scope, x: Tree) -> Tree:
+    def _build(self, scope: Scope, x: Flows) -> Flows:
         op, count = scope.op, len(self._operator.reversals)
         x, *given = flows(x)
         if len(given) not in (0, len(self._state_sizes)):

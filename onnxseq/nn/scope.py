@@ -14,7 +14,7 @@ from onnxseq.graph import checks
 from onnxseq.graph.building import FLOAT, Dim, cast, dims
 from onnxseq.graph.definition import Operator
 from onnxseq.graph.emit import emit, new_builder
-from onnxseq.nn.flow import Flow, Refusal, Tree, flows, one_tensor
+from onnxseq.nn.flow import Flow, Flows, Refusal, flows, one_tensor
 
 if TYPE_CHECKING:
     from onnxseq.nn.layer import Layer
@@ -57,7 +57,7 @@ class Scope:
         place = ".".join(filter(None, self._path))
         return self._layers[-1]._label() + (f" at {place}" if place else "")
 
-    def apply(self, layer: Layer, x: Tree, name: str = "") -> Tree:
+    def apply(self, layer: Layer, x: Flows, name: str = "") -> Flows:
         self._path.append(name)
         self._layers.append(layer)
         try:
@@ -71,7 +71,7 @@ class Scope:
             self._path.pop()
             self._layers.pop()
 
-    def _stride_of(self, x: Tree) -> int:
+    def _stride_of(self, x: Flows) -> int:
         known = (self._strides.setdefault(flow.value, self.step_stride) for flow in flows(x))
         return max(known, default=self.step_stride)
 
@@ -101,14 +101,14 @@ class Scope:
             self.mixes_batch = True
         return position
 
-    def floats(self, x: Tree, *, keep_double: bool = False) -> Flow:
+    def floats(self, x: Flows, *, keep_double: bool = False) -> Flow:
         """Weights and recurrences are float32, so float64 is converted on its way to them."""
         x = one_tensor(x)
         if x.dtype not in (FLOAT, ir.DataType.DOUBLE):
             raise Refusal(f"expected float32 or float64, got {x.dtype.numpy()}")
         return x if keep_double else x.holding(cast(self.op, x.value, FLOAT))
 
-    def features(self, x: Tree, count: int) -> Flow:
+    def features(self, x: Flows, count: int) -> Flow:
         """`x` as float32, whose last axis has `count` entries."""
         x = self.floats(x)
         if x.lengths is not None and x.rank == 1:

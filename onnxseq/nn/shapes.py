@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 
 from onnxseq.graph.building import dims, shaped
-from onnxseq.nn.flow import Flow, Refusal, Tree, one_tensor, table
+from onnxseq.nn.flow import Flow, Flows, Refusal, one_tensor, table
 from onnxseq.nn.layer import Layer
 from onnxseq.nn.scope import Scope
 from onnxseq.ops import narrow, padding_reshape, replicate
@@ -18,7 +18,7 @@ class Narrow(Layer):
         super().__init__(axis, start, length)
         self._operator = narrow.Narrow(axis, start, length)
 
-    def _build(self, scope: Scope, x: Tree) -> Tree:
+    def _build(self, scope: Scope, x: Flows) -> Flows:
         x = one_tensor(x)
         axis = scope.axis(x, self._operator.axis)
         operator = self._operator
@@ -44,7 +44,7 @@ class Replicate(Layer):
         self._operator = replicate.Replicate(count, axis, sample_rank)
         self._operator.expect(count is not None or axis == 0, "axis 0 when there is no count")
 
-    def _build(self, scope: Scope, x: Tree) -> Tree:
+    def _build(self, scope: Scope, x: Flows) -> Flows:
         if self._operator.count is None:
             return self._per_step(scope, x)
         x = one_tensor(x)
@@ -57,7 +57,7 @@ class Replicate(Layer):
         single = scope.emit(dataclasses.replace(operator, count=1), x.value)
         return Flow(copies, x.lengths, x.stacked, compact=single)
 
-    def _per_step(self, scope: Scope, x: Tree) -> Flow:
+    def _per_step(self, scope: Scope, x: Flows) -> Flow:
         entries = [one_tensor(entry) for entry in table(x)]
         if len(entries) != 2 or not entries[0].stacked or entries[1].lengths is None:
             raise Refusal("expected a table (value per sequence, sequence) inside VariableLength")
@@ -72,7 +72,7 @@ class PaddingReshape(Layer):
     def __init__(self, *sizes: object, batch_mode: bool | None = None) -> None:
         super().__init__()
 
-    def _build(self, scope: Scope, x: Tree) -> Tree:
+    def _build(self, scope: Scope, x: Flows) -> Flows:
         x = one_tensor(x)
         if x.lengths is not None:
             _expect_time_stays_first(scope, 0)

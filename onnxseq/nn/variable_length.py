@@ -11,7 +11,7 @@ from onnxseq.errors import Error
 from onnxseq.graph import checks
 from onnxseq.graph.building import dims, size
 from onnxseq.nn.custom import as_layer
-from onnxseq.nn.flow import Flow, Refusal, Tree, flows, map_flows
+from onnxseq.nn.flow import Flow, Flows, Refusal, flows, map_flows
 from onnxseq.nn.layer import Layer
 from onnxseq.nn.scope import Scope
 from onnxseq.nn.wrapped_graph import WrappedGraph
@@ -35,7 +35,7 @@ class VariableLength(Layer):
         self._adopt({"": WrappedGraph(module, gap) if is_graph else as_layer(module)})
         self._last_only = last_only
 
-    def _build(self, scope: Scope, x: Tree) -> Tree:
+    def _build(self, scope: Scope, x: Flows) -> Flows:
         if scope.inside:
             raise Refusal("cannot be nested in another VariableLength")
         lengths = next((flow.lengths for flow in flows(x) if flow.lengths is not None), None)

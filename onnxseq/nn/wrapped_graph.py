@@ -27,7 +27,7 @@ from onnxseq.graph.quarantine import finite_steps, poison
 from onnxseq.model.normalise import normalised
 from onnxseq.model.opset import at_our_opset
 from onnxseq.model.reading import ModelSource, external_data_of, read_model
-from onnxseq.nn.flow import Flow, Refusal, Tree, one_tensor
+from onnxseq.nn.flow import Flow, Flows, Refusal, one_tensor
 from onnxseq.nn.layer import Layer
 from onnxseq.nn.scope import Scope
 from onnxseq.ops.variable_length import FromSamples, Plan, ToSamples, ZeroMask
@@ -60,7 +60,7 @@ class WrappedGraph(Layer):
     def _label(self) -> str:
         return f"ONNX graph {self._arguments}"
 
-    def _build(self, scope: Scope, x: Tree) -> Tree:
+    def _build(self, scope: Scope, x: Flows) -> Flows:
         x, op = self._as_declared(scope, one_tensor(x)), scope.op
         if x.lengths is None:
             raise Refusal("expected a ragged batch")

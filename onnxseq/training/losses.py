@@ -39,7 +39,7 @@ class Loss(NamedTuple):
     targets: list[Port]
 
 
-class Scope:
+class Prediction:
     """The model that a loss is added to, and the output that it judges."""
 
     def __init__(self, op: Op, graph: ir.Graph, output: Port) -> None:
@@ -89,13 +89,13 @@ def _mean(op: Op, terms: Value, count: Value, port: Port) -> Loss:
     return Loss(op.Div(total, op.Max(count, 1.0)), count, [port])
 
 
-def cross_entropy(scope: Scope, ignore_label: int | None) -> Loss:
-    op, logits = scope.op, logits_of(scope.op, scope.y, "Softmax")
-    if rank(logits) < 1 + scope.port.ragged:
+def cross_entropy(prediction: Prediction, ignore_label: int | None) -> Loss:
+    op, logits = prediction.op, logits_of(prediction.op, prediction.y, "Softmax")
+    if rank(logits) < 1 + prediction.port.ragged:
         raise Error(
-            f"cross_entropy: expected a score per class on the last axis of {scope.port.name}"
+            f"cross_entropy: expected a score per class on the last axis of {prediction.port.name}"
         )
-    labels, port = scope.target_like(logits, INT64, rank(logits) - 1, ignore_label)
+    labels, port = prediction.target_like(logits, INT64, rank(logits) - 1, ignore_label)
     counted = (
         op.Not(op.Equal(labels, ignore_label))
         if ignore_label is not None
@@ -110,42 +110,42 @@ def cross_entropy(scope: Scope, ignore_label: int | None) -> Loss:
     return _mean(op, terms, op.ReduceSum(op.Cast(counted, to=INT64), keepdims=0), port)
 
 
-def binary_cross_entropy(scope: Scope) -> Loss:
-    op, logits = scope.op, logits_of(scope.op, scope.y, "Sigmoid")
-    target, port = scope.target_like(logits, dtype_of(logits), rank(logits))
+def binary_cross_entropy(prediction: Prediction) -> Loss:
+    op, logits = prediction.op, logits_of(prediction.op, prediction.y, "Sigmoid")
+    target, port = prediction.target_like(logits, dtype_of(logits), rank(logits))
     wrong = op.Not(op.And(op.GreaterOrEqual(target, 0.0), op.LessOrEqual(target, 1.0)))
     target = checks.guard_tensor(op, target, wrong, "binary_cross_entropy", "labels from 0 to 1")
     return _mean(op, op.Sub(op.Softplus(logits), op.Mul(logits, target)), op.Size(logits), port)
 
 
-def squared_error(scope: Scope) -> Loss:
-    op, y = scope.op, scope.y
-    target, port = scope.target_like(y, dtype_of(y), rank(y))
+def squared_error(prediction: Prediction) -> Loss:
+    op, y = prediction.op, prediction.y
+    target, port = prediction.target_like(y, dtype_of(y), rank(y))
     error = op.Sub(y, target)
     return _mean(op, op.Mul(error, error), op.Size(y), port)
 
 
-def own_graph(scope: Scope, source: ModelSource) -> Loss:
+def own_graph(prediction: Prediction, source: ModelSource) -> Loss:
     """Inputs that are named like the model's outputs get those. The others are the targets."""
-    op, model = scope.op, prepare(read_model(source))
+    op, model = prediction.op, prepare(read_model(source))
     graph, result = model.graph, model.graph.outputs[0]
     if len(graph.outputs) != 1 or result.shape is None or any(d != 1 for d in result.shape):
         raise Error("expected a loss graph with one output, a single number")
     given = [x for x in graph.inputs if not x.is_initializer()]
-    if not any(x.name in scope.outputs for x in given):
+    if not any(x.name in prediction.outputs for x in given):
         raise Error(
-            f"expected a loss graph with an input named like one of {', '.join(scope.outputs)}"
+            f"expected a loss graph with an input named like one of {', '.join(prediction.outputs)}"
         )
     names, actual, targets = {x.name for x in given}, {}, []
     for formal in given:
         name = str(formal.name)
-        if name in scope.outputs:
-            actual[name] = scope.outputs[name]
+        if name in prediction.outputs:
+            actual[name] = prediction.outputs[name]
         elif name.removesuffix("_lengths") not in names - {name}:
-            ragged = f"{name}_lengths" in names and scope.port.ragged
-            actual[name], port = scope.target(name, dtype_of(formal), dims(formal), ragged)
+            ragged = f"{name}_lengths" in names and prediction.port.ragged
+            actual[name], port = prediction.target(name, dtype_of(formal), dims(formal), ragged)
             targets.append(port)
-    actual |= {str(x.name): x for x in scope.graph.inputs if x.name in names - actual.keys()}
+    actual |= {str(x.name): x for x in prediction.graph.inputs if x.name in names - actual.keys()}
     graph.inputs[:] = given
     for name, value in list(graph.initializers.items()):
         actual[name] = op.Constant(value=graph.initializers.pop(name).const_value)

@@ -108,13 +108,13 @@ def _with_loss(
     graph, calls = model.graph, Signature.of(source)
     candidates = weights_of(model, graph.outputs)
     with editing(model, "loss") as op:
-        scope = losses.Scope(op, graph, _judged(calls, recipe.output))
+        prediction = losses.Prediction(op, graph, _judged(calls, recipe.output))
         if not isinstance(recipe.loss, str) or recipe.loss not in losses.BUILT_IN:
-            loss = losses.own_graph(scope, recipe.loss)
+            loss = losses.own_graph(prediction, recipe.loss)
         elif recipe.loss == "cross_entropy":
-            loss = losses.cross_entropy(scope, recipe.ignore_label)
+            loss = losses.cross_entropy(prediction, recipe.ignore_label)
         else:
-            loss = losses.BUILT_IN[recipe.loss](scope)
+            loss = losses.BUILT_IN[recipe.loss](prediction)
         results = [op.Identity(loss.mean), op.Identity(loss.items)]
     graph.outputs.clear()
     claim(graph, [LOSS, COUNT])

@@ -9,7 +9,7 @@ import numpy as np
 
 from onnxseq.errors import Error
 from onnxseq.model.signature import MAX_TABLE_DEPTH
-from onnxseq.nn.flow import Flow, Tree
+from onnxseq.nn.flow import Flow, Flows
 from onnxseq.ragged import Ragged, as_array
 
 Place = tuple[int, ...]
@@ -39,7 +39,7 @@ def read(arg: Any, batches: Collection[Place], nested_arrays: bool, place: Place
     return tuple(read(entry, batches, nested_arrays, (*place, i)) for i, entry in enumerate(arg))
 
 
-def tables_of(x: Tree, place: Place = (0,)) -> dict[tuple[int, ...], Place]:
+def tables_of(x: Flows, place: Place = (0,)) -> dict[tuple[int, ...], Place]:
     """The place of each table in the input, by the ids of its entries."""
     if isinstance(x, Flow):
         return {}

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from onnxseq.convert.saved.site import Site
+from onnxseq.convert.saved.layer import SavedLayer
 from onnxseq.graph.building import FLOAT, constant, dims, shaped
 from onnxseq.ops import rnn
 
@@ -28,15 +28,15 @@ class Cell:
     P: ir.Value | None
 
     def run(
-        self, site: Site, x: ir.Value, lengths: ir.Value, *state: Any, final: bool = False
+        self, layer: SavedLayer, x: ir.Value, lengths: ir.Value, *state: Any, final: bool = False
     ) -> Any:
         h, c = (*state, None, None)[:2]
         operator = replace(self.operator, final_state=final)
-        return site.scope.emit(operator, x, lengths, self.W, self.R, self.B, h, c, self.P)
+        return layer.scope.emit(operator, x, lengths, self.W, self.R, self.B, h, c, self.P)
 
 
 def cell(
-    site: Site,
+    layer: SavedLayer,
     gates: str,
     W: ir.Value,
     R: ir.Value,
@@ -44,7 +44,7 @@ def cell(
     projection: ir.Value | None = None,
 ) -> Cell:
     """The rows of `W`, `R` and `bias` are in blocks, in the order of the letters of `gates`."""
-    op, kind = site.op, {4: "LSTM", 3: "GRU", 1: "RNN"}[len(gates)]
+    op, kind = layer.op, {4: "LSTM", 3: "GRU", 1: "RNN"}[len(gates)]
     (rows, inputs), outputs = dims(W), dims(R)[1]
     assert isinstance(rows, int) and isinstance(inputs, int) and isinstance(outputs, int)
     hidden = rows // len(gates)

@@ -10,10 +10,10 @@ import onnx_ir as ir
 
 from onnxseq.convert.saved import sizes
 from onnxseq.convert.saved.dense import MAX_REACH
-from onnxseq.convert.saved.site import Site, shared
+from onnxseq.convert.saved.layer import SavedLayer, shared
 from onnxseq.graph import checks
 from onnxseq.graph.building import FLOAT, constant, dims, shaped, vector
-from onnxseq.nn.flow import Refusal, Tree
+from onnxseq.nn.flow import Flows, Refusal
 
 _SAME = [-1, -1]  # BigDL's padding that keeps the size
 _PLANES_LAST = 1  # BigDL's NHWC
@@ -22,8 +22,8 @@ _PLANES_LAST = 1  # BigDL's NHWC
 class _Window:
     """Each list is for the height, then the width."""
 
-    def __init__(self, site: Site, pooling: bool) -> None:
-        module, self._site = site.module, site
+    def __init__(self, layer: SavedLayer, pooling: bool) -> None:
+        module, self._site = layer.module, layer
         padding = module.integer("padding", 0)  # Old files have one for both.
         self.kernel = [module.integer(f"k{s}", least=1, most=MAX_REACH) for s in "HW"]
         self.strides = [module.integer(f"d{s}", 1, 1, MAX_REACH) for s in "HW"]
@@ -53,15 +53,15 @@ class _Window:
             return images
         return op.Pad(images, amounts, constant(op, fill, FLOAT), [2, 3])
 
-    def slide(self, x: Tree, apply: Callable[[ir.Value], ir.Value], *planes: int) -> Tree:
+    def slide(self, x: Flows, apply: Callable[[ir.Value], ir.Value], *planes: int) -> Flows:
         """`apply` takes and gives `[batch, planes, height, width]`, with `planes` in and out."""
-        site = self._site
-        scope, op, x = site.scope, site.op, site.scope.floats(site.tensor(x))
+        layer = self._site
+        scope, op, x = layer.scope, layer.op, layer.scope.floats(layer.tensor(x))
         if x.rank not in (3, 4) or (x.lengths is not None and x.rank == 3):
             raise Refusal(f"expected an image or a batch of them, got an input of rank {x.rank}")
         for axis in (-3, -2, -1):
             scope.axis(x, axis)
-        lead, last = len(dims(x.value)) - 3, site.module.integer("format", 0) == _PLANES_LAST
+        lead, last = len(dims(x.value)) - 3, layer.module.integer("format", 0) == _PLANES_LAST
         images = sizes.merge(op, x.value, 0, lead)
         images = sizes.moved(op, images, 3, 1) if last else images
         batch, depth, *extent = dims(images)
@@ -86,19 +86,19 @@ class _Window:
 
 
 @shared("SpatialConvolution", "SpatialConvolutionMM")
-def convolution(site: Site, x: Tree) -> Tree:
-    module, op, window = site.module, site.op, _Window(site, pooling=False)
+def convolution(layer: SavedLayer, x: Flows) -> Flows:
+    module, op, window = layer.module, layer.op, _Window(layer, pooling=False)
     planes = [module.integer(name, least=1) for name in ("nInputPlane", "nOutputPlane")]
     groups = module.integer("groups", 1, least=1)
     if planes[0] % groups or planes[1] % groups:
         raise Refusal(f"expected numbers of planes that divide into {groups} groups")
-    site.shape("weight")
+    layer.shape("weight")
     if module.integer("format", 0) == _PLANES_LAST:
-        weight = site.weight("weight", *window.kernel, *planes)
+        weight = layer.weight("weight", *window.kernel, *planes)
         weight = sizes.transposed(op, weight, [3, 2, 0, 1])
     else:
-        weight = site.weight("weight", planes[1], planes[0] // groups, *window.kernel)
-    bias, settings = site.weight("bias", planes[1]), window.attributes()
+        weight = layer.weight("weight", planes[1], planes[0] // groups, *window.kernel)
+    bias, settings = layer.weight("bias", planes[1]), window.attributes()
 
     def apply(images: ir.Value) -> ir.Value:
         images = window.padded(images, [0] * 4, 0)
@@ -108,18 +108,18 @@ def convolution(site: Site, x: Tree) -> Tree:
 
 
 @shared("SpatialMaxPooling")
-def max_pooling(site: Site, x: Tree) -> Tree:
-    window = _Window(site, pooling=True)
+def max_pooling(layer: SavedLayer, x: Flows) -> Flows:
+    window = _Window(layer, pooling=True)
 
     def apply(images: ir.Value) -> ir.Value:
         images = window.padded(images, window.before + window.after, -math.inf)
-        return site.op.MaxPool(images, **window.attributes())
+        return layer.op.MaxPool(images, **window.attributes())
 
     return window.slide(x, apply)
 
 
-def average_pooling(site: Site, x: Tree) -> Tree:
-    module, op, window = site.module, site.op, _Window(site, pooling=True)
+def average_pooling(layer: SavedLayer, x: Flows) -> Flows:
+    module, op, window = layer.module, layer.op, _Window(layer, pooling=True)
     pads, settings = window.before + window.after, window.attributes()
     counts_padding = module.flag("count_include_pad", True)
 

@@ -6,43 +6,43 @@ import onnx_ir as ir
 
 from onnxseq import nn
 from onnxseq.convert.saved import sizes
-from onnxseq.convert.saved.site import MAX_ENTRIES, Site, Slices, shared
+from onnxseq.convert.saved.layer import MAX_ENTRIES, SavedLayer, Slices, shared
 from onnxseq.graph import checks
 from onnxseq.graph.building import dims, shaped, size
-from onnxseq.nn.flow import Flow, Refusal, Table, Tree, table
+from onnxseq.nn.flow import Flow, Flows, Refusal, Table, table
 from onnxseq.nn.scope import Scope
 from onnxseq.ops import narrow_table
 
 
-def entries(site: Site, x: Tree, expected: int | None = None) -> Table:
+def entries(layer: SavedLayer, x: Flows, expected: int | None = None) -> Table:
     """A table's entries one by one. A dynamic table gets the length that it has in the example."""
     if isinstance(x, Slices):
-        x = _each_slice(site.scope, x)
-    elif isinstance(x, Flow) and site.is_batch(x):
-        x = _each_sequence(site.scope, x)
+        x = _each_slice(layer.scope, x)
+    elif isinstance(x, Flow) and layer.is_batch(x):
+        x = _each_sequence(layer.scope, x)
     if expected is not None and len(table(x)) != expected:
         raise Refusal(f"expected a table of {expected} entries, got {len(table(x))}")
     return table(x)
 
 
-def tensors(site: Site, x: Tree, expected: int | None = None) -> list[Flow]:
-    if not (found := [site.tensor(entry) for entry in entries(site, x, expected)]):
+def tensors(layer: SavedLayer, x: Flows, expected: int | None = None) -> list[Flow]:
+    if not (found := [layer.tensor(entry) for entry in entries(layer, x, expected)]):
         raise Refusal("expected a table with at least one entry")
     return found
 
 
-def entry(site: Site, x: Tree, index: int) -> Tree:
+def entry(layer: SavedLayer, x: Flows, index: int) -> Flows:
     if isinstance(x, Slices):
-        return select(site, whole(x), x.axis, index)
-    return site.use(nn.Select, index, on=x)
+        return select(layer, whole(x), x.axis, index)
+    return layer.use(nn.Select, index, on=x)
 
 
-def select(site: Site, x: Flow, axis: int, index: int) -> Flow:
-    site.across(x, axis)
-    window = site.use(nn.Narrow, axis, index, on=x)
+def select(layer: SavedLayer, x: Flow, axis: int, index: int) -> Flow:
+    layer.across(x, axis)
+    window = layer.use(nn.Narrow, axis, index, on=x)
     if x.lengths is not None and axis == 0:
         return Flow(shaped(window.value, [*dims(x.lengths), *x.shape[1:]]), stacked=True)
-    y = sizes.without_axis(site.op, window, axis)
+    y = sizes.without_axis(layer.op, window, axis)
     return y if y.rank else window
 
 
@@ -54,11 +54,11 @@ def sliced(x: Flow, axis: int) -> Slices:
     return Slices(x.value, x.lengths, x.stacked, axis=axis)
 
 
-def leading(site: Site, x: Slices) -> Flow:
+def leading(layer: SavedLayer, x: Slices) -> Flow:
     """The tensor whose first axis runs over the slices."""
     if x.lengths is not None and x.axis:
         raise Refusal("cannot put an axis in front of time inside VariableLength")
-    return x.holding(sizes.moved(site.op, x.value, x.stacked + x.axis, x.stacked))
+    return x.holding(sizes.moved(layer.op, x.value, x.stacked + x.axis, x.stacked))
 
 
 def _each_slice(scope: Scope, x: Slices) -> Table:
@@ -95,59 +95,61 @@ def _length(scope: Scope, dim: sizes.Dim) -> int:
     return length
 
 
-def index_of(site: Site, name: str) -> int:
+def index_of(layer: SavedLayer, name: str) -> int:
     """An index that counts from 1, or from the end, as one that counts from 0."""
-    if (index := site.module.integer(name)) == 0:
+    if (index := layer.module.integer(name)) == 0:
         raise Refusal(f"expected {name} to count from 1, or back from -1")
     return index - (index > 0)
 
 
 @shared("SelectTable")
-def select_table(site: Site, x: Tree) -> Tree:
-    return entry(site, x, index_of(site, "index"))
+def select_table(layer: SavedLayer, x: Flows) -> Flows:
+    return entry(layer, x, index_of(layer, "index"))
 
 
-def narrow_entries(site: Site, x: Tree) -> Tree:
-    start, length = site.module.integer("offset", least=1) - 1, site.module.integer("length", 1)
+def narrow_entries(layer: SavedLayer, x: Flows) -> Flows:
+    start, length = layer.module.integer("offset", least=1) - 1, layer.module.integer("length", 1)
     if isinstance(x, Slices):
-        site.across(whole(x), x.axis)
-        return sliced(site.use(nn.Narrow, x.axis, start, length, on=whole(x)), x.axis)
-    return site.use(nn.NarrowTable, start, length, on=x)
+        layer.across(whole(x), x.axis)
+        return sliced(layer.use(nn.Narrow, x.axis, start, length, on=whole(x)), x.axis)
+    return layer.use(nn.NarrowTable, start, length, on=x)
 
 
 @shared("SplitTable")
-def split_table(site: Site, x: Tree) -> Tree:
-    x, module = site.tensor(x), site.module
-    axis = site.axis(x, module.integer("dimension"), module.integer("nInputDims", None))
+def split_table(layer: SavedLayer, x: Flows) -> Flows:
+    x, module = layer.tensor(x), layer.module
+    axis = layer.axis(x, module.integer("dimension"), module.integer("nInputDims", None))
     if module.flag("keepDim") or x.rank == 1:
-        x = sizes.with_axis(site.op, x, axis + 1)
+        x = sizes.with_axis(layer.op, x, axis + 1)
     return sliced(x, axis)
 
 
 @shared("JoinTable")
-def join_table(site: Site, x: Tree) -> Tree:
-    dimension = site.module.integer("dimension")
-    sample_rank = site.module.integer("nInputDims", None)
+def join_table(layer: SavedLayer, x: Flows) -> Flows:
+    dimension = layer.module.integer("dimension")
+    sample_rank = layer.module.integer("nInputDims", None)
     if isinstance(x, Slices) and x.lengths is None:
-        position = site.scope.axis(whole(x), x.axis)
+        position = layer.scope.axis(whole(x), x.axis)
         shape = [dim for axis, dim in enumerate(dims(x.value)) if axis != position]
         one = x.holding(ir.Value(shape=ir.Shape(shape)))
-        target = x.stacked + site.axis(one, dimension, sample_rank)
-        value = sizes.moved(site.op, x.value, position, target)
-        return x.holding(sizes.merge(site.op, value, target, target + 2))
-    if isinstance(x, Flow) and site.is_batch(x) and site.axis(x, dimension, sample_rank) == 0:
-        site.scope.mixes_batch = True
+        target = x.stacked + layer.axis(one, dimension, sample_rank)
+        value = sizes.moved(layer.op, x.value, position, target)
+        return x.holding(sizes.merge(layer.op, value, target, target + 2))
+    if isinstance(x, Flow) and layer.is_batch(x) and layer.axis(x, dimension, sample_rank) == 0:
+        layer.scope.mixes_batch = True
         return Flow(x.value)
-    return join(site, tensors(site, x), dimension, sample_rank)
+    return join(layer, tensors(layer, x), dimension, sample_rank)
 
 
-def join(site: Site, parts: list[Flow], dimension: int, sample_rank: int | None = None) -> Flow:
-    axis = site.axis(parts[0], dimension, sample_rank)
-    site.across(parts[0], axis)
-    return site.use(nn.Join, axis, on=tuple(parts))
+def join(
+    layer: SavedLayer, parts: list[Flow], dimension: int, sample_rank: int | None = None
+) -> Flow:
+    axis = layer.axis(parts[0], dimension, sample_rank)
+    layer.across(parts[0], axis)
+    return layer.use(nn.Join, axis, on=tuple(parts))
 
 
 @shared("FlattenTable")
-def flatten_table(site: Site, x: Tree) -> Tree:
-    parts = (flatten_table(site, e) if site.is_table(e) else (e,) for e in entries(site, x))
+def flatten_table(layer: SavedLayer, x: Flows) -> Flows:
+    parts = (flatten_table(layer, e) if layer.is_table(e) else (e,) for e in entries(layer, x))
     return tuple(item for part in parts for item in table(part))

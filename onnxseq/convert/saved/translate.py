@@ -7,14 +7,14 @@ from typing import Any
 
 from onnxseq.convert.bigdl import layers as bigdl
 from onnxseq.convert.saved import examples, sizes, tables
+from onnxseq.convert.saved.layer import Build, Rule, SavedLayer, Slices, shared
 from onnxseq.convert.saved.module import Saved
-from onnxseq.convert.saved.site import Build, Rule, Site, Slices, shared
 from onnxseq.convert.saved.weights import Weights
 from onnxseq.convert.torch7 import layers, recurrent, sequences
 from onnxseq.errors import Error, InputError
 from onnxseq.graph.building import dims
 from onnxseq.nn.build import Built, build
-from onnxseq.nn.flow import Flow, Tree, flows
+from onnxseq.nn.flow import Flow, Flows, flows
 from onnxseq.nn.layer import Layer
 from onnxseq.nn.scope import Scope
 
@@ -57,7 +57,7 @@ def translate(saved: Saved, name: str, args: Any, hold_back: int | None) -> Tran
             "a tuple such as (x,), or on the command line --input or --shape"
         )
     weights = Weights(saved.size)
-    model = _Model(Site(saved.model, RULES[saved.framework], weights))
+    model = _Model(SavedLayer(saved.model, RULES[saved.framework], weights))
     errors = []
     for nested_arrays in (False, True):
         batches: set[examples.Place] = set()
@@ -78,7 +78,7 @@ def translate(saved: Saved, name: str, args: Any, hold_back: int | None) -> Tran
 
 
 class _Model(Layer):
-    def __init__(self, top: Site) -> None:
+    def __init__(self, top: SavedLayer) -> None:
         super().__init__()
         self.top = top
         self._adopt({"": top})
@@ -86,7 +86,7 @@ class _Model(Layer):
     def _label(self) -> str:
         return "the model's output"
 
-    def _build(self, scope: Scope, x: Tree) -> Tree:
+    def _build(self, scope: Scope, x: Flows) -> Flows:
         self.top.build = Build(scope, examples.tables_of(x))
         y = self._published(scope.apply(self.top, x))
         for flow in flows(y):
@@ -95,7 +95,7 @@ class _Model(Layer):
                 scope.mixes_batch = True
         return y
 
-    def _published(self, y: Tree) -> Tree:
+    def _published(self, y: Flows) -> Flows:
         """A table with an entry for each sequence is a ragged batch, and any other is fixed."""
         top = self.top
         if isinstance(y, Slices):

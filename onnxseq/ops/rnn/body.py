@@ -32,7 +32,7 @@ from onnxseq.graph.building import (
 )
 from onnxseq.graph.quarantine import finite_steps, poison
 from onnxseq.ops.rnn.common import C_SHAPE, H_SHAPE, Inputs, Recurrent
-from onnxseq.ops.rnn.layout import Layout, one_row_each, shared_rows
+from onnxseq.ops.rnn.grid import Grid, one_row_each, shared_rows
 
 _SHUT = -1e9  # Saturates a gate, whatever the state and bias add.
 
@@ -71,7 +71,7 @@ class Body:
         return branch
 
     def _full(self, steps: ir.Value) -> list[ir.Value]:
-        """Equal lengths, and so a batch of one, need neither a layout nor a gather."""
+        """Equal lengths, and so a batch of one, need neither a grid nor a gather."""
         op = self.op
         x, W, states = self._operands()
         x = op.Reshape(x, vector(op, -1, steps, size(op, x, 1)))
@@ -93,12 +93,12 @@ class Body:
 
     def _packed(self, finite: ir.Value) -> ir.Value:
         op = self.op
-        layout = shared_rows(op, self.lengths, gap=1, tiled=True)
-        sources = layout.sources(op, usable=finite)
+        grid = shared_rows(op, self.lengths, gap=1, tiled=True)
+        sources = grid.sources(op, usable=finite)
         channels, weights = self._resets(_gaps(op, sources))
         x = op.Concat(take_or_zero(op, self.inputs.x, sources), *channels, axis=2)
         y, _ = self._standard(x, op.Concat(self.inputs.W, *weights, axis=2))
-        return self._real_steps(y, layout)
+        return self._real_steps(y, grid)
 
     def _resets(self, gaps: ir.Value) -> tuple[list[ir.Value], list[ir.Value]]:
         """Input channels that leave the state at zero after a gap, and their weights."""
@@ -135,15 +135,15 @@ class Body:
             W = op.Concat(W, self._column(_SHUT, 0, -_SHUT, 0), axis=2)
         outputs, cells = [], []
         for d, reverse in enumerate(self.layer.reversals):
-            layout = one_row_each(op, self.lengths, reverse)
-            sources = layout.sources(op)
+            grid = one_row_each(op, self.lengths, reverse)
+            sources = grid.sources(op)
             steps = take_or_zero(op, x, sources)
             if self._wants_cell:
                 steps = op.Concat(steps, _gaps(op, sources), axis=2)
-            spare = vector(op, 0, 0, 0, 0, op.Sub(layout.rows, batch), 0)  # of an empty batch
+            spare = vector(op, 0, 0, 0, 0, op.Sub(grid.rows, batch), 0)  # of an empty batch
             padded = [state and op.Pad(state, spare) for state in states]
             y, final_c = self._standard(steps, W, padded, only=d)
-            outputs.append(op.Gather(op.Reshape(y, [-1, 1, hidden]), layout.slots(op)))
+            outputs.append(op.Gather(op.Reshape(y, [-1, 1, hidden]), grid.slots(op)))
             cells += [op.Slice(c, [0], batch, [1]) for c in final_c]
         y = self._project(op.Concat(*outputs, axis=1))
         return [y, op.Concat(*cells, axis=0)] if cells else [y]
@@ -202,11 +202,11 @@ class Body:
         y, _, final_c = node(x, *operands, _outputs=3, **attributes)
         return y, [final_c]
 
-    def _real_steps(self, y: ir.Value, layout: Layout) -> ir.Value:
+    def _real_steps(self, y: ir.Value, grid: Grid) -> ir.Value:
         """`[total steps, directions, output]` out of a standard operator's result."""
         op, count = self.op, self.directions
-        firsts = op.Add(op.Mul(layout.times, op.Mul(layout.rows, count)), layout.owners)
-        shifts = op.Mul(count_to(op, vector(op, count)), layout.rows)
+        firsts = op.Add(op.Mul(grid.times, op.Mul(grid.rows, count)), grid.owners)
+        shifts = op.Mul(count_to(op, vector(op, count)), grid.rows)
         h = op.Reshape(y, [-1, self.sizes.hidden])
         return self._project(op.Gather(h, op.Add(op.Unsqueeze(firsts, [1]), shifts)))
 

@@ -96,13 +96,13 @@ class _Int8Recurrence(Recurrent):
         R = _Int8Matrix.of(op, inputs.R, R_scale, len(self.reversals))
         return scan.forward(op, self, inputs, W, R)
 
-    def _run(self, step: reference.Step, *arrays: Array | None) -> tuple[Array, ...]:
+    def _run(self, transition: reference.Transition, *arrays: Array | None) -> tuple[Array, ...]:
         inputs, scales = self._checked(*arrays)
         W, R = (
             weights * scale[..., np.newaxis].astype(np.float64)
             for weights, scale in zip((inputs.W, inputs.R), scales, strict=True)
         )
-        return reference.run(self, step, inputs._replace(W=W, R=R), _rounded)
+        return reference.run(self, transition, inputs._replace(W=W, R=R), _rounded)
 
     def _checked(self, *given: Any) -> tuple[Inputs[Any], tuple[Any, ...]]:
         inputs, scales = Inputs(*given[:4], *given[6:]), given[4:6]
@@ -147,7 +147,17 @@ class LSTMInt8(_Int8Recurrence):
         P: Array | None = None,
     ) -> Any:
         return self._run(
-            reference.lstm_step, x, lengths, W, R, W_scale, R_scale, B, initial_h, initial_c, P
+            reference.lstm_transition,
+            x,
+            lengths,
+            W,
+            R,
+            W_scale,
+            R_scale,
+            B,
+            initial_h,
+            initial_c,
+            P,
         )
 
 
@@ -173,5 +183,5 @@ class GRUInt8(_Int8Recurrence):
         B: Array | None = None,
         initial_h: Array | None = None,
     ) -> Any:
-        step = reference.gru_step(self.reset_after)
-        return self._run(step, x, lengths, W, R, W_scale, R_scale, B, initial_h)
+        transition = reference.gru_transition(self.reset_after)
+        return self._run(transition, x, lengths, W, R, W_scale, R_scale, B, initial_h)

@@ -21,7 +21,7 @@ from onnxseq.graph.building import (
     take_or_zero,
     vector,
 )
-from onnxseq.ops.rnn.layout import shared_rows
+from onnxseq.ops.rnn.grid import shared_rows
 
 # From the states and one round's inputs, to the new states and that round's outputs.
 Round = Callable[[Op, list[Value], list[Value]], tuple[list[Value], list[Value]]]
@@ -35,13 +35,13 @@ class Lanes:
 
     def __init__(self, op: Op, lengths: Value, reversals: Sequence[bool]) -> None:
         self.op, self.lengths, self.count = op, lengths, len(reversals)
-        layout = shared_rows(op, lengths, gap=0, tiled=False)
-        self.rows, total, batch = layout.rows, size(op, layout.times), size(op, lengths)
+        grid = shared_rows(op, lengths, gap=0, tiled=False)
+        self.rows, total, batch = grid.rows, size(op, grid.times), size(op, lengths)
         slots, firsts, lasts = [], [], []
         for d, reverse in enumerate(reversals):
-            times = op.Sub(op.Sub(layout.steps, 1), layout.times) if reverse else layout.times
+            times = op.Sub(op.Sub(grid.steps, 1), grid.times) if reverse else grid.times
             slots.append(
-                op.Add(op.Mul(op.Add(op.Mul(times, self.count), d), layout.rows), layout.owners)
+                op.Add(op.Mul(op.Add(op.Mul(times, self.count), d), grid.rows), grid.owners)
             )
             slot_or_none = vector(op, slots[-1], -1)
             firsts.append(op.Gather(slot_or_none, segments.edge_steps(op, lengths, last=reverse)))
@@ -54,14 +54,14 @@ class Lanes:
         self.lasts = reshape(
             op, vector(op, *lasts), vector(op, self.count, batch), [self.count, None]
         )
-        grid = vector(op, layout.steps, self.count, layout.rows)
+        shape = vector(op, grid.steps, self.count, grid.rows)
 
         def owners(claims: list[Value]) -> Value:
             """Which of `claims`, end to end, names each slot. Those of -1 go to a spare one."""
             found = segments.invert(
-                op, vector(op, *claims), op.Add(op.ReduceProd(grid, keepdims=1), 1)
+                op, vector(op, *claims), op.Add(op.ReduceProd(shape, keepdims=1), 1)
             )
-            return reshape(op, op.Slice(found, [0], [-1]), grid, [None, self.count, None])
+            return reshape(op, op.Slice(found, [0], [-1]), shape, [None, self.count, None])
 
         self.sources, self.beginners = owners(slots), owners(firsts)
 

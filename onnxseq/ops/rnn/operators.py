@@ -64,7 +64,7 @@ class LSTM(_Recurrence):
         P: Array | None = None,
     ) -> Any:
         inputs = Inputs(x, lengths, W, R, B, initial_h, initial_c, P)
-        return reference.run(self, reference.lstm_step, inputs)
+        return reference.run(self, reference.lstm_transition, inputs)
 
 
 @operator("onnxseq.rnn")
@@ -92,8 +92,8 @@ class GRU(_Recurrence):
         B: Array | None = None,
         initial_h: Array | None = None,
     ) -> Any:
-        step = reference.gru_step(self.reset_after)
-        return reference.run(self, step, Inputs(x, lengths, W, R, B, initial_h))
+        transition = reference.gru_transition(self.reset_after)
+        return reference.run(self, transition, Inputs(x, lengths, W, R, B, initial_h))
 
 
 @operator("onnxseq.rnn")
@@ -120,5 +120,5 @@ class RNN(_Recurrence):
         B: Array | None = None,
         initial_h: Array | None = None,
     ) -> Any:
-        step = reference.rnn_step(self.relu)
-        return reference.run(self, step, Inputs(x, lengths, W, R, B, initial_h))
+        transition = reference.rnn_transition(self.relu)
+        return reference.run(self, transition, Inputs(x, lengths, W, R, B, initial_h))

@@ -23,14 +23,14 @@ class Weights(NamedTuple):
 
 
 Result = tuple[Array, Array, list[Array]]  # h, c, and what the gradient needs
-Step = Callable[[Weights, Array, Array, Array], Result]
+Transition = Callable[[Weights, Array, Array, Array], Result]
 
 
 def sigmoid(x: Array) -> Array:
     return 1 / (1 + np.exp(-x))
 
 
-def lstm_step(w: Weights, from_input: Array, h: Array, c: Array) -> Result:
+def lstm_transition(w: Weights, from_input: Array, h: Array, c: Array) -> Result:
     i, o, f, g = (from_input + w.R @ w.rounded(h) + w.Rb).reshape(4, -1)
     i, o, f, g = sigmoid(i), sigmoid(o), sigmoid(f), np.tanh(g)
     new_c = f * c + i * g
@@ -38,8 +38,8 @@ def lstm_step(w: Weights, from_input: Array, h: Array, c: Array) -> Result:
     return h if w.P is None else w.P @ h, new_c, [i, o, f, g, c]
 
 
-def gru_step(reset_after: bool) -> Step:
-    def step(w: Weights, from_input: Array, h: Array, c: Array) -> Result:
+def gru_transition(reset_after: bool) -> Transition:
+    def transition(w: Weights, from_input: Array, h: Array, c: Array) -> Result:
         xz, xr, xn = from_input.reshape(3, -1)
         (Rz, Rr, Rn), (bz, br, bn) = w.R.reshape(3, len(h), -1), w.Rb.reshape(3, -1)
         z, r = sigmoid(xz + Rz @ w.rounded(h) + bz), sigmoid(xr + Rr @ w.rounded(h) + br)
@@ -47,21 +47,21 @@ def gru_step(reset_after: bool) -> Step:
         n = np.tanh(xn + (r * q if reset_after else q))
         return (1 - z) * n + z * h, c, [z, r, n, q]
 
-    return step
+    return transition
 
 
-def rnn_step(relu: bool) -> Step:
-    def step(w: Weights, from_input: Array, h: Array, c: Array) -> Result:
+def rnn_transition(relu: bool) -> Transition:
+    def transition(w: Weights, from_input: Array, h: Array, c: Array) -> Result:
         total = from_input + w.R @ w.rounded(h) + w.Rb
         h = np.maximum(total, 0) if relu else np.tanh(total)
         return h, c, [h]
 
-    return step
+    return transition
 
 
 def run(
     layer: Recurrent,
-    step: Step,
+    transition: Transition,
     inputs: Inputs[Array],
     rounded: Callable[[Array], Array] = np.asarray,
 ) -> tuple[Array, ...]:
@@ -80,7 +80,7 @@ def run(
             h, c = final_h[d, i], final_c[d, i]
             for t in steps[::-1] if reverse else steps:
                 previous[d, t] = h
-                h, c, parts = step(weights, from_input[t], h, c)
+                h, c, parts = transition(weights, from_input[t], h, c)
                 y[t, d] = h
                 if layer.save:
                     saved[d, t] = np.concatenate(parts)

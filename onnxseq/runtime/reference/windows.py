@@ -6,7 +6,7 @@ do what onnxruntime does.
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import numpy as np
@@ -37,7 +37,7 @@ class _Kernel:
         """Each place of the kernel, and an index of what it sees in each of `counts` windows."""
         for place in np.ndindex(*self.shape):
             axes = zip(place * self.dilations, counts, self.strides, strict=True)
-            yield place, (..., *(slice(first, first + n * step, step) for first, n, step in axes))
+            yield place, _trailing(slice(first, first + n * step, step) for first, n, step in axes)
 
 
 class _Windows:
@@ -62,7 +62,7 @@ class _Windows:
         outer, kernel = [(0, 0)] * 2, self._kernel
         widths = np.maximum([self._before, self._after], 0).T
         x = np.pad(x, [*outer, *widths], constant_values=padding)
-        x = x[..., *(slice(max(-before, 0), None) for before in self._before)]
+        x = x[_trailing(slice(max(-before, 0), None) for before in self._before)]
         x = np.pad(x, [*outer, *((0, step) for step in kernel.strides)], constant_values=beyond)
         return ((place, x[index]) for place, index in kernel.taps(self.counts))
 
@@ -97,7 +97,7 @@ class ConvTranspose(OpRun):
             weights = w[..., *place].reshape(groups, -1, w.shape[1])
             share = np.einsum("ngc...,gcm->ngm...", x, weights, optimize=True)
             y[index] += share.reshape(*y.shape[:2], *sizes)
-        return (_biased(y[..., *map(slice, before, before + kept)], b),)
+        return (_biased(y[_trailing(map(slice, before, before + kept))], b),)
 
 
 class AveragePool(OpRun):
@@ -123,6 +123,10 @@ class MaxPool(OpRun):
             wins = (at >= 0) & ((indices < 0) | (seen > y))
             y, indices = np.where(wins, seen, y), np.where(wins, at, indices)
         return (y, indices)[: len(self.output)]
+
+
+def _trailing(slices: Iterable[slice]) -> Any:
+    return ..., *slices
 
 
 def _summed_in(x: Array) -> np.dtype:

@@ -14,14 +14,14 @@ from onnxseq.convert.saved.module import MAX_RANK, Module
 from onnxseq.convert.saved.weights import Weights
 from onnxseq.errors import Error, InputError
 from onnxseq.graph.building import Op, reshape, vector
-from onnxseq.nn.flow import Flow, Refusal, Tree, one_tensor
+from onnxseq.nn.flow import Flow, Flows, Refusal, one_tensor
 from onnxseq.nn.layer import Layer
 from onnxseq.nn.scope import Scope
 
 MAX_ENTRIES = 10_000  # in a table, with those of the tables in it
 MAX_APPLICATIONS = 100_000
 
-Rule = Callable[["Site", Tree], Tree]
+Rule = Callable[["SavedLayer", Flows], Flows]
 
 
 class Rules(dict[str, Rule]):
@@ -59,7 +59,7 @@ class Build:
     mask_withheld: bool = False  # Within MaskZero, which does not pass Torch7's mask on.
 
 
-class Site(Layer):
+class SavedLayer(Layer):
     build: Build
 
     def __init__(self, module: Module, rules: Mapping[str, Rule], weights: Weights) -> None:
@@ -70,13 +70,13 @@ class Site(Layer):
         except Refusal as refusal:
             raise Error(f"{module}: {refusal}") from None
         self._weights = {name: use.stored for name, use in self._uses.items()}
-        self.children = [Site(child, rules, weights) for child in module.children]
+        self.children = [SavedLayer(child, rules, weights) for child in module.children]
         self._adopt({str(index): child for index, child in enumerate(self.children)})
 
     def _label(self) -> str:
         return str(self.module)
 
-    def _build(self, scope: Scope, x: Tree) -> Tree:
+    def _build(self, scope: Scope, x: Flows) -> Flows:
         self.build.applications += 1
         if self.build.applications > MAX_APPLICATIONS:
             raise Error(f"the model applies layers more than {MAX_APPLICATIONS:,} times")
@@ -92,17 +92,17 @@ class Site(Layer):
     def op(self) -> Op:
         return self.build.scope.op
 
-    def child(self, index: int = 0) -> Site:
+    def child(self, index: int = 0) -> SavedLayer:
         if index >= len(self.children):
             raise Refusal(f"expected at least {index + 1} layer(s) in it, got {len(self.children)}")
         self.children[index].build = self.build
         return self.children[index]
 
-    def run(self, index: int, x: Tree) -> Tree:
+    def run(self, index: int, x: Flows) -> Flows:
         """Applies a child."""
         return self.scope.apply(self.child(index), x, str(index))
 
-    def use(self, make: Callable[..., Layer], *arguments: Any, on: Tree) -> Any:
+    def use(self, make: Callable[..., Layer], *arguments: Any, on: Flows) -> Any:
         """Applies a layer of onnxseq.nn that has no weights, under this layer's name."""
         try:
             return make(*arguments)._build(self.scope, on)
@@ -132,19 +132,19 @@ class Site(Layer):
             return value
         return reshape(op, value, vector(op, *shape), shape)
 
-    def is_table(self, x: Tree) -> bool:
+    def is_table(self, x: Flows) -> bool:
         return not isinstance(x, Flow) or isinstance(x, Slices) or self.is_batch(x)
 
-    def is_batch(self, x: Tree) -> bool:
+    def is_batch(self, x: Flows) -> bool:
         """Whether `x` is a ragged batch, which to the original is a table of sequences."""
         return isinstance(x, Flow) and x.lengths is not None and not self.scope.inside
 
-    def tensor(self, x: Tree) -> Flow:
+    def tensor(self, x: Flows) -> Flow:
         if isinstance(x, Flow) and self.is_table(x):
             raise Refusal("expected one tensor, got a table")
         return one_tensor(x)
 
-    def floats(self, x: Tree) -> Flow:
+    def floats(self, x: Flows) -> Flow:
         return self.scope.floats(self.tensor(x), keep_double=True)
 
     def axis(self, x: Flow, dimension: int, sample_rank: int | None = None) -> int:
@@ -181,7 +181,7 @@ class Site(Layer):
             vars(self.build).update(before)
 
 
-def _check_extent(y: Tree) -> None:
+def _check_extent(y: Flows) -> None:
     """A few layers can double a table again and again."""
     pending, count = [(y, 0)], 0
     while pending:

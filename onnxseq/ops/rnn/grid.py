@@ -25,7 +25,7 @@ _ROWS_PER_TILE = 6
 
 
 @dataclass(frozen=True)
-class Layout:
+class Grid:
     """Never less than one step and one row: onnxruntime aborts the process on less."""
 
     steps: ir.Value
@@ -48,17 +48,17 @@ class Layout:
         return reshape(op, filled, vector(op, self.steps, self.rows), [None, None])
 
 
-def one_row_each(op: Op, lengths: ir.Value, reverse: bool) -> Layout:
+def one_row_each(op: Op, lengths: ir.Value, reverse: bool) -> Grid:
     owners = segments.owners_of(op, lengths)
     steps = count_to(op, op.Shape(owners))
     if reverse:
         times = op.Sub(op.Gather(segments.last_steps(op, lengths), owners), steps)
     else:
         times = op.Sub(steps, op.Gather(segments.starts_of(op, lengths), owners))
-    return Layout(largest(op, lengths, 1), op.Max(size(op, lengths), 1), times, owners)
+    return Grid(largest(op, lengths, 1), op.Max(size(op, lengths), 1), times, owners)
 
 
-def shared_rows(op: Op, lengths: ir.Value, *, gap: int, tiled: bool) -> Layout:
+def shared_rows(op: Op, lengths: ir.Value, *, gap: int, tiled: bool) -> Grid:
     """Several sequences to a row, `gap` steps apart, without a loop and in O(batch log batch).
 
     The longest sequences open one row each. The others are poured into the room that is left, in
@@ -95,7 +95,7 @@ def shared_rows(op: Op, lengths: ir.Value, *, gap: int, tiled: bool) -> Layout:
 
     owners = segments.owners_of(op, lengths)
     shifts = op.Gather(op.Sub(offset, segments.starts_of(op, lengths)), owners)
-    return Layout(
+    return Grid(
         steps=op.Where(share, steps, alone_steps),
         rows=op.Where(share, rows, alone_rows),
         times=op.Add(count_to(op, op.Shape(owners)), shifts),
