@@ -124,7 +124,7 @@ assert first(x) == [1] and theirs.run(None, {"x": np.array(["a"])})[0] == ["A"]
 
 
 def test_importing_pulls_in_nothing_optional():
-    code = "import onnxseq, sys; print(*{name.split('.')[0] for name in sys.modules})"
+    code = "import sys; from onnxseq import *; print(*{name.split('.')[0] for name in sys.modules})"
     heavy = {"torch", "onnxruntime_extensions", "onnxscript", "pyarrow", "ray"}
     assert not heavy & set(run_python(code).split())
 
