@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -61,9 +61,12 @@ class Cases:
         other = self._one_of({"short ones": [5, 2, 8], "long ones": [480, 640]})
         return [Case(cases[0].name, cases[0].feeds, True, other), *cases[1:]]
 
-    def for_rewrites(self) -> list[Case]:
-        """The usual ones, and those on which a rewrite of a padded model tends to go wrong."""
-        cases = self.usual()
+    def for_rewrites(self, limits: Collection[int] = ()) -> list[Case]:
+        """The usual ones, and those on which a rewrite of a padded model tends to go wrong.
+
+        They lie on both sides of `limits`, and of each size that the graph compares with.
+        """
+        cases = [case for case in self.usual() if case.name != "one very long"]
         first = cases[0].feeds
         if any(role.padding is not None for role in self.roles):
             for how in ("left padding", "holes", "an empty row", "a soft mask"):
@@ -73,17 +76,19 @@ class Cases:
             cases.append(Case("other values for defaults", first | defaults, True))
         if not any(role.port.ragged or role.time_axes() for role in self.roles):
             return cases
-        for limit in self._flow.thresholds(LONGEST_CHECKED)[-_MOST_THRESHOLDS:]:
-            cases += [self._one_of({f"{n} steps": [n, 2]}) for n in (limit - 1, limit + 1)]
-        longest = (LONGEST_CHECKED, LONGEST_CHECKED // 2)
+        found = sorted(n for n in {*limits, *self._flow.thresholds()} if 2 < n < LONGEST_CHECKED)
+        sides = sorted({n + more for n in found[-_MOST_THRESHOLDS:] for more in (0, 1)})
+        cases += [self._one_of({f"{n} steps": [n, 2]}) for n in sides]
+        longest = [n for n in (LONGEST_CHECKED, 512, 200) if n >= max(sides, default=0)]
         return [*cases, self._one_of({f"{n} steps": [n, self._least + 1] for n in longest})]
 
     def probes(self, sample: Feeds | None = None) -> Iterator[Feeds]:
         """Batches to learn a model's values from, until it takes one."""
         for lengths in ([5, 53, 18], [5, 13, 8], [211, 480, 300]):
-            feeds = self.batch(lengths)
-            yield feeds
-        if sample is not None:
+            yield self.batch(lengths)
+        if sample is not None:  # For inputs, such as a state or a setting, that cannot be made up.
+            fixed = (r.port.name for r in self.roles if r.batch_axis is None and not r.time_axes())
+            yield self.batch([5, 53, 18]) | {name: sample[name] for name in fixed}
             yield sample
 
     @cached_property

@@ -35,7 +35,7 @@ _ORDERS: dict[str, Callable[..., Any]] = {
     "GreaterOrEqual": np.greater_equal,
 }
 COMPARISONS: dict[str, Callable[..., Any]] = {**_ORDERS, "Equal": np.equal}
-_LIMITS = {*COMPARISONS, "Min", "Max", "Clip", "Slice", "Div", "Mod"}
+_LIMITS = {*COMPARISONS, "Min", "Max", "Clip", "Div", "Mod"}
 _ARITHMETIC: dict[str, Callable[..., Any]] = {
     **COMPARISONS,
     "Not": np.logical_not,
@@ -56,7 +56,6 @@ _KEY_MASKS = {
     "EmbedLayerNormalization": 7,
 }
 
-_LEAST_THRESHOLD = 4  # Smaller constants are axes and steps.
 
 Use = tuple[onnx.NodeProto, int]
 Values = dict[str, np.ndarray]
@@ -115,8 +114,8 @@ class Dataflow:
         found = (self._padding(name, (i, plain), False) for i in near)
         return [i for i, padding in zip(near, found, strict=True) if padding == i]
 
-    def thresholds(self, most: int) -> list[int]:
-        """The constants up to `most` that a size, or a position, is compared with or cut to."""
+    def thresholds(self) -> set[int]:
+        """The constants that a size, or a position, is compared with."""
         sizes = {node.output[0] for node in self._nodes if node.op_type in ("Shape", "Size")}
         found = set()
         for node in self._nodes:
@@ -124,9 +123,9 @@ class Dataflow:
             is_size = bool(given) and sizes.issuperset(given)
             if is_size:
                 sizes.update(node.output)
-            if node.op_type in _LIMITS and (is_size or node.op_type == "Slice"):
+            if node.op_type in _LIMITS and is_size:
                 found |= {abs(self._scalars[x].item()) for x in node.input if x in self._scalars}
-        return sorted(int(n) for n in found if _LEAST_THRESHOLD <= n < most and n % 1 == 0)
+        return {int(number) for number in found if np.isfinite(number)}
 
     def mask_padding(self, name: str, is_float: bool) -> float | None:
         """The value that stands for padding, if the input is used as a mask."""

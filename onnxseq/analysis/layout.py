@@ -7,11 +7,10 @@ keeps the three axes that onnxruntime's fused operators expect.
 
 from __future__ import annotations
 
-import math
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-from onnxseq.analysis.facts import Size, fixed
+from onnxseq.analysis.algebra import Size, fixed, product, quotient
 
 Sizes = Mapping[str, Size]  # of "B", the batch, and "T", the steps
 
@@ -53,11 +52,16 @@ def packed_axis(layout: Layout, axis: int) -> int | None:
 
 
 def shape_of(layout: Layout, sizes: Sizes) -> list[Size]:
-    runs = range(len(sizes["B"]))
-    return [
-        tuple(a.size * math.prod(sizes[s][i] for s in a.symbols if s in sizes) for i in runs)
-        for a in layout
-    ]
+    return [product(a.size, *(sizes[s] for s in a.symbols if s in sizes)) for a in layout]
+
+
+def factorise(size: Size, sizes: Sizes) -> list[str | int] | None:
+    """A size as a product of the batch, the steps and a number, if it is one."""
+    for symbols in ("", "B", "T", "BT"):
+        rest = quotient(size, product(*(sizes[symbol] for symbol in symbols)))
+        if rest is not None and (count := fixed(rest)) is not None:
+            return [*symbols, *[count] * (count != 1 or not symbols)]
+    return None
 
 
 def guess(shape: Sequence[Size], sizes: Sizes) -> Layout | None:
@@ -79,10 +83,9 @@ def reshaped(layout: Layout, shape: Sequence[Size], sizes: Sizes) -> Layout | No
     for rest in shape:
         symbols = ""
         while queue and isinstance(symbol := queue[0], str):
-            pairs = list(zip(rest, sizes[symbol], strict=True))
-            if any(n % m for n, m in pairs):
+            if (left := quotient(rest, sizes[symbol])) is None:
                 break
-            rest, symbols = tuple(n // m for n, m in pairs), symbols + symbol
+            rest, symbols = left, symbols + symbol
             del queue[0]
         if not (size := fixed(rest)):
             return None

@@ -2,24 +2,27 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import onnx
 
-from onnxseq.analysis.padded_inputs import PaddedInputs
+from onnxseq.analysis.cases import Case, Cases
+from onnxseq.analysis.roles import markers_among
 from onnxseq.api.int8 import quantise
-from onnxseq.checking.pack_report import PackReport
-from onnxseq.checking.packed import Comparison
+from onnxseq.api.pack_report import PackReport
+from onnxseq.checking.packed import PackedComparison, check_ragged
+from onnxseq.checking.report import require
+from onnxseq.checking.timing import speed_ups
 from onnxseq.files import PathLike
 from onnxseq.model.reading import ModelSource, read_model
 from onnxseq.model.saving import write_like
-from onnxseq.model.signature import Signature
-from onnxseq.packing.packer import pack_model
-from onnxseq.packing.ragged import make_ragged
+from onnxseq.packing.packer import Packed, pack_model
+from onnxseq.packing.ragged import RaggedPorts, make_ragged, ragged_ports
 from onnxseq.runtime.feeds import sample_feeds
 
 Sample = tuple[Any, ...] | Mapping[str, Any]
+_PACKED = ("onnxseq.attention", "onnxseq.rnn", "onnxseq.variable_length")
 
 
 def pack(
@@ -54,29 +57,48 @@ def pack_and_report(
     threads: int | None = None,
 ) -> tuple[onnx.ModelProto, PackReport]:
     source = read_model(model)
-    inputs = PaddedInputs(
-        source, None if args is None else sample_feeds(Signature.of(source), args)
-    )
-    packed = pack_model(source, inputs.probes)
+    cases = Cases(source)
+    sample = None if args is None else sample_feeds(cases.signature, args)
+    packed = pack_model(source, cases, sample)
     report = PackReport(dict(packed.packed.most_common()), dict(packed.native), packed.left)
-    result = make_ragged(packed) if ragged else packed.model
-    timed_model, comparison = packed.model, None
-    if packed.changed:
-        comparison = Comparison(source, packed, inputs)
-        found = comparison.check(result if ragged else None)
-        report.largest_difference, report.batches = found.largest, found.batches
-        report.quantisation_spread = found.spread
-        for name in [] if ragged else comparison.names:
-            report.padded_outputs[name] = "zero" if name in found.changed else "unchanged"
+    report.was_packed = any(node.domain in _PACKED for node in source.graph.node)
+    ports = _ragged_ports(packed, cases, report.was_packed) if ragged else None
+    padded = packed.model
+    result = padded if ports is None else make_ragged(padded, ports)
+    if packed.changed or ports is not None:
+        comparison = PackedComparison(source, packed)
+        given = [] if sample is None else [Case("given inputs", sample)]
+        require(comparison.run([*given, *cases.for_rewrites(packed.limits)]), "the packed model")
+        if ports is not None:
+            check_ragged(result, ports, comparison.expected, comparison.tolerance)
+        _describe(report, comparison, [] if ragged else [y.name for y in source.graph.output])
     if int8:
-        samples = [] if inputs.sample is None else [inputs.sample]
-        timed_model, left, report.int8_error = quantise(packed.model, samples, unpacked=packed.left)
-        result = quantise(result, []).model if ragged else timed_model
+        samples = [] if sample is None else [sample]
+        padded, left, report.int8_error = quantise(padded, samples, unpacked=packed.left)
+        result = padded if ports is None else quantise(result, []).model
         report.left = list((dict(report.left) | dict(left)).items())
-    if timed and (int8 or comparison):
-        comparison = comparison or Comparison(source, packed, inputs)
-        report.speed_up = comparison.speed_ups(source, timed_model, threads)
+    if timed and (int8 or packed.changed):
+        report.speed_up = speed_ups(source, padded, sample or cases.sentences(32), threads)
         report.timed_on = "the given inputs" if args else "a generated batch of 32 sentences"
     if path is not None:
         write_like(model, result, path)
     return result, report
+
+
+def _ragged_ports(packed: Packed, cases: Cases, was_packed: bool) -> RaggedPorts | None:
+    """None for a model that is ragged already."""
+    if any(role.port.ragged for role in cases.roles):
+        return None
+    markers = markers_among(cases.roles) if was_packed and not packed.changed else []
+    return ragged_ports(
+        packed.model, cases, [*packed.markers.values(), *markers], packed.with_steps
+    )
+
+
+def _describe(report: PackReport, comparison: PackedComparison, outputs: Sequence[str]) -> None:
+    differences = [check.difference for check in comparison.checks if check.difference is not None]
+    report.largest_difference, report.batches = max(differences), len(comparison.expected)
+    if (tolerance := comparison.tolerance).is_quantised:
+        report.quantisation_spread = max(tolerance.batch_spread, tolerance.rounding_spread)
+    for name in outputs:
+        report.padded_outputs[name] = "zero" if name in comparison.changed else "unchanged"

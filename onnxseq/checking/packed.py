@@ -1,150 +1,106 @@
-"""Holds a packed model to its source, and times the two."""
+"""Holds a packed model, and its ragged form, to the source."""
 
 from __future__ import annotations
 
-import functools
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
-from typing import Any
+from collections.abc import Iterator, Mapping
 
 import numpy as np
 import onnx
 
+from onnxseq.analysis.cases import Case
 from onnxseq.analysis.layout import Layout, factors
-from onnxseq.analysis.padded_inputs import PaddedInputs
-from onnxseq.analysis.rounding import quantises_by_batch
-from onnxseq.checking.alone import compare_alone
-from onnxseq.checking.compare import TOLERANCE, Difference, Results, compare, worst
-from onnxseq.checking.timing import time_interleaved
-from onnxseq.errors import CheckFailed, Error
+from onnxseq.checking.compare import Difference, Results
+from onnxseq.checking.loop import Comparison, Truth, truth_of
+from onnxseq.checking.precise import Precise
+from onnxseq.checking.report import require
+from onnxseq.checking.tolerance import Tolerance
+from onnxseq.errors import Error
+from onnxseq.model.editor import exposing
 from onnxseq.model.signature import LENGTHS_SUFFIX
-from onnxseq.packing.packer import Packed
-from onnxseq.runtime.backends import native
-from onnxseq.runtime.feeds import Feeds
-from onnxseq.runtime.session import Session
+from onnxseq.packing.packer import Packed, Zeroed
+from onnxseq.packing.ragged import RaggedPorts
 
 
-@dataclass
-class Findings:
-    largest: float = 0.0
-    batches: int = 0
-    #: How far a dynamically quantised source is from itself in another batch.
-    spread: float | None = None
-    #: The outputs that were not zero at the padding, and now are.
-    changed: set[str] = field(default_factory=set)
+def truth_of_source(source: onnx.ModelProto) -> Truth:
+    try:
+        return truth_of(source, "portable")
+    except Error:  # onnxruntime has no recurrence with layout=1.
+        return truth_of(source, "reference")
 
 
-class Comparison:
-    def __init__(self, source: onnx.ModelProto, packed: Packed, inputs: PaddedInputs) -> None:
-        self.packed, self.inputs = packed, inputs
-        self.quantised = quantises_by_batch(source)
-        try:
-            self.source = Session(source, "portable")
-        except Error:  # onnxruntime has no recurrence with layout=1.
-            self.source = Session(source, "reference")
-        self.names = [output.name for output in source.graph.output]
-        self.backends = ["portable", *["native"] * native.is_built()]
+class PackedComparison(Comparison):
+    """At the padding, which the inputs mark and not the packed model, an output may be zero."""
 
-    def check(self, ragged: onnx.ModelProto | None = None) -> Findings:
-        found, runs = Findings(), []
-        for case in self.inputs.cases():
-            try:
-                runs.append((case, self._run(self.source, case.feeds)))
-            except Error:
-                if not case.generated:
-                    raise
-        if not runs:
-            raise CheckFailed("the model refuses every generated input, so give it sample inputs")
-        if self.quantised:
-            found.spread = max(self._spread(case.feeds, truth) for case, truth in runs)
-        # Two noisy results may lie on opposite sides of the truth.
-        tolerance = max(TOLERANCE, 2 * (found.spread or 0))
-        flags = sorted({real for _, real in self.packed.zeroed.values()})
-        telling = onnx.ModelProto()
-        telling.CopyFrom(self.packed.model)
-        telling.graph.output.extend(onnx.ValueInfoProto(name=name) for name in flags)
-        for backend in self.backends:
-            session, unpadded = Session(telling, backend), ragged and Session(ragged, backend)
-            for case, truth in runs:
-                try:
-                    got = self._run(session, case.feeds, flags)
-                    differences = list(self._differences(got, truth, tolerance, found))
-                    if unpadded:
-                        differences += self._as_ragged(unpadded, case.feeds, got, tolerance)
-                except Error as error:
-                    differences = [Difference(np.inf, str(error))]
-                if (difference := worst(differences)).problem:
-                    raise CheckFailed(
-                        f"the packed model failed its check, with {case.name} on the {backend} "
-                        f"backend: {difference.problem}"
-                    )
-                found.largest = max(found.largest, difference.largest)
-        found.batches = len(runs)
-        return found
+    forgives_nan = True
 
-    def speed_ups(
-        self, source: onnx.ModelProto, result: onnx.ModelProto, threads: int | None
-    ) -> dict[str, float]:
-        if self.source.backend == "reference":
-            return {}
-        sessions = {b: Session(result, b, threads) for b in self.backends}
-        sessions["source"], batches = Session(source, "portable", threads), [self.inputs.typical()]
-        runners: dict[str, Callable[[Any], Any]]
-        runners = {name: functools.partial(s.run, None) for name, s in sessions.items()}
-        try:
-            seconds = time_interleaved({name: (run, batches) for name, run in runners.items()})
-        except Error:
-            return {}  # Sentences are too short for some models.
-        return {backend: seconds["source"] / seconds[backend] for backend in self.backends}
+    def __init__(self, source: onnx.ModelProto, packed: Packed) -> None:
+        flags = [entry.flags for entry in packed.zeroed.values() if not entry.markers]
+        model = exposing(packed.model, flags) if flags else packed.model
+        super().__init__(model, truth_of_source(source), tolerance=Tolerance(source, sides=2))
+        self._source, self._zeroed = source, packed.zeroed
+        #: The outputs that were not zero at the padding, and now are.
+        self.changed: set[str] = set()
 
-    def _run(self, session: Session, feeds: Feeds, more: list[str] | None = None) -> Results:
-        names = self.names + (more or [])
-        return dict(zip(names, session.run(names, feeds), strict=True))
+    def differences(self, case: Case, got: Results, expected: Results) -> Iterator[Difference]:
+        expected = dict(expected)
+        for name, entry in self._zeroed.items():
+            if (shape := got[name].shape) == expected[name].shape:
+                is_zeroed = ~_real(entry, case, got, shape) & (got[name] == 0)
+                if expected[name][is_zeroed].any():
+                    self.changed.add(name)
+                expected[name] = np.where(is_zeroed, got[name], expected[name])
+        return super().differences(case, got, expected)
 
-    def _spread(self, feeds: Feeds, truth: Results) -> float:
-        run, inputs = functools.partial(self._run, self.source), self.inputs
-        found = compare_alone(run, inputs.all, feeds, truth, TOLERANCE)
-        return found.largest if found and np.isfinite(found.largest) else 0.0
+    def is_degenerate(self, case: Case) -> bool:
+        """A row without keys is a case that must be right, however float32 treats it."""
+        truth, tolerance = self.expected[case], self.tolerance
+        if tolerance.is_quantised or case.name in ("an empty row", "lengths 0 and 1"):
+            return False
+        return Precise(self._source).disowns(case.feeds, truth, tolerance.base)
 
-    def _differences(
-        self, got: Results, truth: Results, tolerance: float, found: Findings
-    ) -> Iterator[Difference]:
-        for name, expected in truth.items():
-            result = got[name]
-            if name in self.packed.zeroed and result.shape == expected.shape:
-                layout, flags = self.packed.zeroed[name]
-                real = _spread_over(got[flags], layout).reshape(expected.shape)
-                if expected[~real].any():
-                    found.changed.add(name)
-                expected = np.where(real, expected, np.zeros_like(expected))
-            if np.asarray(expected).dtype.kind == "f" and np.shape(result) == np.shape(expected):
-                # A mask of -inf makes NaN of an empty row, which is nothing to reproduce.
-                expected = np.where(np.isnan(expected), result, expected)
-            yield compare(name, result, expected, tolerance)
 
-    def _as_ragged(
-        self, session: Session, feeds: Feeds, padded: Results, tolerance: float
-    ) -> Iterator[Difference]:
-        """Only a batch that is padded on the right, to its longest row, has a ragged twin."""
-        marker, axes = self.packed.markers[0], self.packed.inputs
-        assert marker is not None
-        rows = {name: np.moveaxis(feeds[name], at, (0, 1)) for name, at in axes.items()}
-        real = marker.real(feeds[marker.name], next(iter(rows.values())).shape[1])
-        lengths = real.sum(1)
+def check_ragged(
+    model: onnx.ModelProto, ports: RaggedPorts, truths: Mapping[Case, Results], tolerance: Tolerance
+) -> None:
+    """Only a batch that is padded on the right, to its longest row, has a ragged twin."""
+    twins, marker = {}, ports.marker.port.name
+    for case, truth in truths.items():
+        rows = {
+            name: np.moveaxis(case.feeds[name], at, (0, 1)) for name, at in ports.inputs.items()
+        }
+        real = ports.marker.real(case.feeds[marker], next(iter(rows.values())).shape[1])
+        lengths, is_soft = real.sum(1), len(np.unique(case.feeds[marker])) > 2
         if not np.array_equal(real, np.arange(lengths.max()) < lengths[:, np.newaxis]):
-            return
-        if not lengths.all():
-            return  # What a model pools from an empty row depends on the filler.
-        given = feeds | {name: x[real] for name, x in rows.items()}
-        if marker.kind != "ids":
-            del given[marker.name]
-        given |= {name + LENGTHS_SUFFIX: lengths for name in rows if name in given}
-        for name, result in self._run(session, given).items():
-            expected, parts = padded[name], self.packed.outputs.get(name)
-            if parts and result.ndim < expected.ndim:
-                at = [[axis.symbols for axis in parts].index(symbol) for symbol in "BT"]
-                expected = np.moveaxis(expected, at, (0, 1))[real]
-            yield compare(f"ragged {name}", result, expected, tolerance)
+            continue
+        # What a model pools from an empty row depends on the filler.
+        if not lengths.all() or (is_soft and ports.marker.kind == "mask"):
+            continue
+        feeds = {name: x for name, x in case.feeds.items() if name != marker}
+        for name, x in rows.items():
+            feeds |= {name: x[real], name + LENGTHS_SUFFIX: lengths}
+        steps = {y: np.moveaxis(truth[y], at, (0, 1))[real] for y, (at, _) in ports.outputs.items()}
+        twins[Case(case.name, feeds)] = truth | steps
+    tolerance.is_settled = True  # It was measured on the source.
+    comparison = Comparison(model, twins.__getitem__, tolerance=tolerance)
+    require(comparison.run(list(twins)), "the ragged model")
+
+
+def _real(entry: Zeroed, case: Case, got: Results, shape: tuple[int, ...]) -> np.ndarray:
+    batch, steps = _grid(entry.layout, shape, case, entry, got)
+    marked = [role.real(case.feeds[role.port.name], steps) for role in entry.markers]
+    if any(flags.shape != (batch, steps) for flags in marked):
+        return np.ones(shape, bool)
+    return _spread_over(np.any(marked or [got[entry.flags]], axis=0), entry.layout).reshape(shape)
+
+
+def _grid(
+    layout: Layout, shape: tuple[int, ...], case: Case, entry: Zeroed, got: Results
+) -> tuple[int, int]:
+    """The batch and the steps of an output, which may share an axis."""
+    role = next(iter(entry.markers), None)
+    batch = len(got[entry.flags] if role is None else role.real(case.feeds[role.port.name]))
+    features = np.prod([part for part in factors(layout) if isinstance(part, int)], dtype=int)
+    return batch, int(np.prod(shape)) // max(batch * int(features), 1)
 
 
 def _spread_over(real: np.ndarray, layout: Layout) -> np.ndarray:

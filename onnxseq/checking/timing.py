@@ -7,6 +7,13 @@ import time
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+import onnx
+
+from onnxseq.checking.loop import serving_backends
+from onnxseq.errors import Error
+from onnxseq.runtime.feeds import Feeds
+from onnxseq.runtime.runner import Runner
+
 Contender = tuple[Callable[[Any], Any], Sequence[Any]]  # a function, and its input for each batch
 _GLANCE = 0.005  # Longer than a tick, at which the time of other threads is counted.
 
@@ -36,6 +43,19 @@ def time_interleaved(
         name: statistics.fmean(map(statistics.median, zip(*times[1:], strict=True)))
         for name, times in rounds.items()
     }
+
+
+def speed_ups(
+    source: onnx.ModelProto, result: onnx.ModelProto, feeds: Feeds, threads: int | None
+) -> dict[str, float]:
+    """How much faster `result` is on each backend. Nothing if onnxruntime rejects the source."""
+    try:
+        runners = {backend: Runner(result, backend, threads) for backend in serving_backends()}
+        runners["source"] = Runner(source, "portable", threads)
+        seconds = time_interleaved({name: (r.run_all, [feeds]) for name, r in runners.items()})
+    except Error:
+        return {}  # Sentences are too short for some models.
+    return {backend: seconds["source"] / seconds[backend] for backend in serving_backends()}
 
 
 def _others_time() -> float:

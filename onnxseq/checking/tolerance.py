@@ -42,6 +42,7 @@ class Tolerance:
         self._rounds_steps = any(step_roundings(model))
         self._rounds_otherwise = rounds_otherwise(model)
         self.batch_spread = self.rounding_spread = 0.0
+        self.is_settled = False
         #: By output: the largest gap of floats, or how many entries of another type changed.
         self._gaps: defaultdict[str, float] = defaultdict(float)
 
@@ -55,7 +56,7 @@ class Tolerance:
         return max(self.base, self._sides * self.batch_spread, self.rounding_spread)
 
     def measure(self, batches: Iterable[Feeds]) -> None:
-        for feeds in batches if self.is_quantised else ():
+        for feeds in batches if self.is_quantised and not self.is_settled else ():
             with suppress(Error):  # The comparison itself reports it.
                 self._measure(feeds)
 

@@ -8,6 +8,21 @@ from typing import Any
 import onnx_ir as ir
 
 
+def microsoft(*names: str) -> list[str]:
+    return [f"com.microsoft::{name}" for name in names]
+
+
+ELEMENTWISE = {
+    *("Abs", "Add", "And", "Cast", "Ceil", "Celu", "Clip", "Cos", "Div", "Elu", "Equal", "Erf"),
+    *("Exp", "Floor", "Gelu", "Greater", "GreaterOrEqual", "HardSigmoid", "HardSwish", "IsInf"),
+    *("IsNaN", "LeakyRelu", "Less", "LessOrEqual", "Log", "Max", "Mean", "Min", "Mish", "Mod"),
+    *("Mul", "Neg", "Not", "Or", "Pow", "PRelu", "Reciprocal", "Relu", "Round", "Selu", "Sigmoid"),
+    *("Sign", "Sin", "Softplus", "Softsign", "Sqrt", "Sub", "Sum", "Swish", "Tanh", "Where", "Xor"),
+    *microsoft("BiasGelu", "FastGelu", "Gelu", "QuickGelu"),
+}
+RESHAPES = {"Flatten", "Identity", "Reshape", "Squeeze", "Unsqueeze"}
+
+
 def kind(node: ir.Node | None) -> str:
     """`MatMul`, or `com.microsoft::Gelu`."""
     if node is None:

@@ -7,7 +7,18 @@ from collections.abc import Mapping, Sequence
 import onnx_ir as ir
 
 from onnxseq.analysis.layout import Layout, factors, features
-from onnxseq.graph.building import INT64, Op, dtype_of, full, rank, shaped, vector
+from onnxseq.graph.building import (
+    INT64,
+    Op,
+    dims,
+    dtype_of,
+    full,
+    rank,
+    shaped,
+    take_or_zero,
+    vector,
+)
+from onnxseq.graph.segments import invert
 
 
 class Frame:
@@ -28,10 +39,11 @@ class Frame:
         self.lengths = _integers(lengths or op.ReduceSum(flags, [1], keepdims=0), None)
         # Not Compress, whose rank OpenVINO loses.
         flat = op.Squeeze(op.NonZero(op.Reshape(kept, [-1])), [0])
-        owners = op.Div(_integers(flat, symbol), steps)
+        owners = op.Div(_integers(flat, symbol), op.Max(steps, 1))
         self.positions = _integers(op.Sub(flat, op.Mul(owners, steps)), symbol)
         time_major = op.Add(op.Mul(self.positions, batch), owners)
         by_order = {"BT": flat, "TB": time_major, "B": owners, "T": self.positions}
+        self._flat = flat
         self._indices = {
             order: _integers(op.Unsqueeze(index, [0]), 1, symbol)
             for order, index in by_order.items()
@@ -88,10 +100,29 @@ class Frame:
         rows = self.reshape(x, [size for size in x.shape[2:] if isinstance(size, int)], ())
         return self.op.Gather(rows, self.op.Gather(self._slots, position, axis=1))
 
+    def part(self, flags: ir.Value) -> Part:
+        """Those of the kept positions that `flags`, `bool[batch, steps]`, selects."""
+        return Part(self.op, self.op.Gather(self.op.Reshape(flags, [-1]), self._flat))
+
     def _as(self, x: ir.Value, parts: Sequence[Sequence[str | int]]) -> ir.Value:
         y = self.op.Reshape(x, self.shape(parts), allowzero=1)
         known = [p[0] if len(p) == 1 and isinstance(p[0], int) else None if p else 1 for p in parts]
         return shaped(y, known)
+
+
+class Part:
+    """Some of the rows of `[total steps, ...]`."""
+
+    def __init__(self, op: Op, chosen: ir.Value) -> None:
+        self.op, self._rows = op, _integers(op.Squeeze(op.NonZero(chosen), [0]), None)
+        self._slots = invert(op, self._rows, op.Shape(chosen))
+
+    def take(self, x: ir.Value) -> ir.Value:
+        return shaped(self.op.Gather(x, self._rows), [None, *dims(x)[1:]])
+
+    def put_back(self, y: ir.Value) -> ir.Value:
+        """With zeros in the other rows."""
+        return take_or_zero(self.op, y, self._slots)
 
 
 def shape_from(

@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import json
+import re
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import numpy as np
 import onnx
@@ -14,26 +16,37 @@ import onnx_ir as ir
 from onnx_ir.passes import common as passes
 from onnx_ir.traversal import RecursiveGraphIterator
 
+from onnxseq.analysis.cases import Cases
 from onnxseq.analysis.facts import Facts
-from onnxseq.analysis.layout import BATCH, STEPS, Layout
+from onnxseq.analysis.layout import Layout
+from onnxseq.analysis.padding import find_markers, real_in_run
+from onnxseq.analysis.roles import Role
 from onnxseq.errors import Left
 from onnxseq.graph.emit import tidy
-from onnxseq.model.editor import drop_unused, editing
-from onnxseq.model.nodes import behind, describe, kind, operands
+from onnxseq.model.editor import drop_unused, editing, take_over
+from onnxseq.model.nodes import RESHAPES, describe, kind
 from onnxseq.model.normalise import normalised
 from onnxseq.model.protos import walk
 from onnxseq.model.signature import FORMAT_VERSION, LENGTHS_SUFFIX, METADATA_KEY
-from onnxseq.ops.rnn.standard import CELLS
-from onnxseq.packing import attention, masks, recurrent
-from onnxseq.packing.region import Padding, Region
-from onnxseq.packing.rewrite import Rewriter
-from onnxseq.packing.rules import RESHAPES
-from onnxseq.packing.sorting import drop_sort
+from onnxseq.packing.match import fused_attention, recurrent, spelled_attention
+from onnxseq.packing.match.attention import FoundAttention
+from onnxseq.packing.match.recurrent import FoundRecurrence
+from onnxseq.packing.match.region import Padding, Region
+from onnxseq.packing.match.sorting import needless_sorts
+from onnxseq.packing.rewrite import Rewriter, run_whole_rows
 from onnxseq.runtime.feeds import Feeds
 
 _SYMBOL = "packed_steps_"
+_ATTENTION = ("Softmax", *fused_attention.KINDS)
+_OP_TYPES = {name.rpartition(":")[2] for name in (*_ATTENTION, *recurrent.KINDS)}
 
-Probes = Callable[[], Sequence[Sequence[Feeds]]]
+
+class Zeroed(NamedTuple):
+    """An output that is now zero at the padding."""
+
+    layout: Layout
+    markers: Sequence[Role]
+    flags: str  # the value that says which positions are real, for when no input does
 
 
 @dataclass
@@ -43,76 +56,65 @@ class Packed:
     packed: Counter[str] = field(default_factory=Counter)
     native: Counter[str] = field(default_factory=Counter)
     left: list[tuple[str, str]] = field(default_factory=list)  # a node, and why
-    #: For each output that is zero at the padding: its layout, and the flags of the real steps.
-    zeroed: dict[str, tuple[Layout, str]] = field(default_factory=dict)
-    markers: list[masks.Marker | None] = field(default_factory=list)
-    #: For each input with steps: the axes of the batch and the steps.
-    inputs: dict[str, tuple[int, int]] = field(default_factory=dict)
-    #: The layout of each output that has an axis for the batch and one for the steps.
-    outputs: dict[str, Layout] = field(default_factory=dict)
+    zeroed: dict[str, Zeroed] = field(default_factory=dict)
+    markers: dict[str, Role] = field(default_factory=dict)
+    with_steps: set[str] = field(default_factory=set)  # the inputs that have the packed steps
+    limits: set[int] = field(default_factory=set)  # the numbers that the model cuts a size to
 
     @property
     def changed(self) -> bool:
         return bool(self.packed or self.native)
 
 
-def pack_model(source: onnx.ModelProto, probes: Probes) -> Packed:
-    """`probes` gives sets of inputs at different sizes, of which the model must take one."""
+def pack_model(source: onnx.ModelProto, cases: Cases, sample: Feeds | None = None) -> Packed:
     result = Packed(source)
-    if any(_name_of(node) in (*recurrent.KINDS, *attention.KINDS) for node in _outer(source)):
-        model = normalised(source, keeps=lambda f: f.domain.startswith("onnxseq."))
-        passes.CommonSubexpressionEliminationPass()(model)
-        drop_unused(model)
-        _Packer(model, probes, result).run()
+    scopes = [source.graph, *(f for f in source.functions if not _is_operator(f))]
+    nodes = (node for scope in scopes for node in walk(scope.node))
+    if any(node.op_type in _OP_TYPES and not _is_operator(node) for node in nodes):
+        _Packer(normalised(source, keeps=_is_operator), cases, sample, result).run()
     return result
 
 
-def _outer(model: onnx.ModelProto) -> Iterator[onnx.NodeProto]:
-    """The nodes outside the bodies of our own operators."""
-    theirs = [f for f in model.functions if not f.domain.startswith("onnxseq.")]
-    yield from walk(model.graph.node)
-    yield from (node for function in theirs for node in walk(function.node))
-
-
-def _name_of(node: onnx.NodeProto) -> str:
-    return f"{node.domain}::{node.op_type}" if node.domain not in ("", "ai.onnx") else node.op_type
+def _is_operator(function: onnx.FunctionProto | onnx.NodeProto | ir.Function) -> bool:
+    """Whether `emit` wrote it: ours, or a user's, whose definition need not be loaded now."""
+    is_hashed = re.fullmatch("[0-9a-f]{12}", function.overload) is not None
+    return is_hashed or function.domain.startswith("onnxseq.")
 
 
 class _Packer:
-    def __init__(self, model: ir.Model, probes: Probes, result: Packed) -> None:
-        self.model, self.graph, self.probes, self.result = model, model.graph, probes, result
-        self.reals: dict[str, tuple[Layout, ir.Value]] = {}
+    def __init__(self, model: ir.Model, cases: Cases, sample: Feeds | None, result: Packed) -> None:
+        self.model, self.graph, self.result = model, model.graph, result
+        self.probes = lambda: cases.probes(sample)
+        by_name = {role.port.name: role for role in cases.roles}
+        self.roles = {x: by_name[x.name] for x in self.graph.inputs if x.name in by_name}
+        self.zeroed: dict[str, tuple[Layout, Sequence[Role], ir.Value]] = {}
 
     def run(self) -> None:
+        passes.CommonSubexpressionEliminationPass()(self.model)
+        drop_unused(self.model)
         if not (candidates := self._candidates()):
             return
-        probes = self.probes()
-        facts = Facts(self.model, probes)
+        facts = Facts(self.model, self.probes())
         ranks = [None if (s := facts.shape(y)) is None else len(s) for y in self.graph.outputs]
-        found: list[attention.Found] = []
+        if shortcuts := needless_sorts(candidates, facts):
+            with editing(self.model, "pack") as op:
+                for old, new in shortcuts:
+                    take_over(op, old, new)
+            drop_unused(self.model)
+            facts = Facts(self.model, self.probes())
+        found = list(self._found([node for node in candidates if node.graph], facts))
+        paddings = self._paddings(found, facts)
+        for number, padding in enumerate(paddings):
+            self._pack(Region(self.graph, facts, padding), f"{_SYMBOL}{number}")
+            later = (x for other in paddings[number + 1 :] for x in other.givers)
+            drop_unused(self.model, keep=map(facts.current, later))
         with editing(self.model, "pack") as op:
-            finder = attention.Finder(op, facts)
-            for node in (node for node in candidates if kind(node) in attention.KINDS):
-                with self._or_leave(node):
-                    found += filter(None, [finder.find(node)])
-            cells = [node for node in candidates if kind(node) in CELLS]
-            unsorted = [drop_sort(op, sort, facts) for sort in _sorts(cells)]
-        if any(unsorted):
-            drop_unused(self.model, keep=[entry.bias for entry in found])
-        if any(unsorted) or any(facts.shape(entry.bias) is None for entry in found):
-            facts = Facts(self.model, probes)
-
-        recurrences = []
-        for node in cells:
-            with self._or_leave(node):
-                recurrences.append(recurrent.Recurrence(node, facts))
-        self._pack_all([*self._by_mask(found, facts), *_by_lengths(recurrences, facts)], facts)
-        with editing(self.model, "pack") as op:
-            for entry in (entry for entry in recurrences if entry.lengths is None):
-                with self._or_leave(entry.node):
-                    entry.run_whole_rows(op)
+            for entry in found:
+                if isinstance(entry, FoundRecurrence) and entry.lengths is None:
+                    run_whole_rows(op, entry.node, facts)
                     self.result.native[entry.node.op_type] += 1
         if self.result.changed:
+            self.result.limits = facts.algebra.limits
             self._finish(ranks)
 
     def _candidates(self) -> list[ir.Node]:
@@ -121,13 +123,22 @@ class _Packer:
             with self._or_leave(node):
                 if kind(node) in recurrent.KINDS:
                     recurrent.expect_usual(node)
-                elif kind(node) not in attention.KINDS:
+                elif kind(node) not in _ATTENTION:
                     continue
                 if node.graph is self.graph:
                     candidates.append(node)
                 elif kind(node) != "Softmax":
                     raise Left("it is inside an If, Loop or Scan")
         return candidates
+
+    def _found(
+        self, candidates: Sequence[ir.Node], facts: Facts
+    ) -> Iterator[FoundAttention | FoundRecurrence]:
+        for node in candidates:
+            matcher = spelled_attention if kind(node) == "Softmax" else fused_attention
+            with self._or_leave(node):
+                if found := (matcher if kind(node) in _ATTENTION else recurrent).find(node, facts):
+                    yield found
 
     @contextmanager
     def _or_leave(self, node: ir.Node) -> Iterator[None]:
@@ -136,54 +147,67 @@ class _Packer:
         except Left as reason:
             self.result.left.append((describe(node), str(reason)))
 
-    def _by_mask(self, found: Sequence[attention.Found], facts: Facts) -> list[Padding]:
+    def _paddings(
+        self, found: Sequence[FoundAttention | FoundRecurrence], facts: Facts
+    ) -> list[Padding]:
+        """Seeds share one if the same markers, or the same lengths, speak of the same steps."""
         groups: dict[object, Padding] = {}
-        for entry in found:
-            with self._or_leave(entry.covers[0] if entry.covers else entry.node):
-                sizes, biases = {"B": entry.batch, "T": entry.steps}, facts.arrays(entry.bias)
-                if biases is None:
-                    raise Left("its mask is computed by the network")
-                real = list(map(masks.open_keys, biases, entry.batch))
-                marker = masks.find_marker(real, facts.sources(entry.bias), facts, sizes)
-                if marker is None:
-                    raise Left("its mask does not shut out the padding that an input marks")
-                key = (marker, entry.batch, entry.steps)
-                group = groups.setdefault(key, Padding(sizes, real, marker))
-                group.biases += [entry.bias] * (entry.bias not in group.biases)
-                group.seeds.append(entry.step(facts))
+        for seed in sorted(found, key=lambda seed: isinstance(seed, FoundRecurrence)):
+            seed.sizes = sizes = {name: facts.algebra.simplest(n) for name, n in seed.sizes.items()}
+            with self._or_leave([*seed.covers, seed.node][0]):
+                if isinstance(seed, FoundAttention):
+                    padding = self._by_mask(seed, facts)
+                elif seed.lengths is not None:
+                    padding = self._by_lengths(seed, seed.lengths, facts)
+                else:
+                    continue
+                lengths = getattr(seed, "lengths", None)
+                key = (lengths, *padding.markers, *sizes.values())
+                groups.setdefault(key, padding).seeds.append(seed)
         return list(groups.values())
 
-    def _pack_all(self, paddings: Sequence[Padding], facts: Facts) -> None:
-        for number, padding in enumerate(paddings):
-            padding.follow(facts)
-            region = Region(self.graph, facts, padding)
-            for seed in padding.seeds:
-                if seed.node not in region.steps:
-                    cause = region.exposed.get(seed.node.outputs[0])
-                    reason = "its padded positions reach a result"
-                    reason += f" through {describe(cause)}" if cause else ""
-                    self.result.left.append((describe([*seed.covers, seed.node][0]), reason))
-            if not region.steps:
-                continue
-            for y in self.graph.outputs:
-                if {BATCH, STEPS} <= set(layout := region.layouts.get(y, ())):
-                    self.result.outputs[str(y.name)] = layout
-            with editing(self.model, "pack") as op:
-                rewriter = Rewriter(op, region, f"{_SYMBOL}{number}")
-                rewriter.run()
-            drop_unused(
-                self.model, keep=[x for later in paddings[number + 1 :] for x in later.givers]
-            )
-            self.reals |= {name: (at, rewriter.frame.real) for name, at in rewriter.zeroed.items()}
-            for x in self.graph.inputs:
-                if layout := region.layouts.get(x, ()):
-                    self.result.inputs[str(x.name)] = (layout.index(BATCH), layout.index(STEPS))
-            self.result.markers.append(padding.marker)
-            self.result.packed.update(
-                "Attention" if step.covers else node.op_type
-                for node, step in region.steps.items()
-                if kind(node) not in (*RESHAPES, "Transpose")
-            )
+    def _by_mask(self, seed: FoundAttention, facts: Facts) -> Padding:
+        sources = frozenset().union(*(facts.sources(term.value) for term in seed.terms))
+        ignored = seed.ignored_in_run(facts)
+        markers = find_markers(self.roles, facts, seed.sizes, sources, ignored)
+        real = real_in_run(markers, facts, seed.sizes)
+        if not markers or not (real | ignored).all():
+            raise Left("its mask does not shut out the padding that an input marks")
+        return Padding(seed.sizes, markers, real)
+
+    def _by_lengths(self, seed: FoundRecurrence, lengths: ir.Value, facts: Facts) -> Padding:
+        counts, steps = facts.observed(lengths), np.arange(facts.seen(seed.sizes["T"]))
+        ignored = None if counts is None else steps >= counts[:, np.newaxis]
+        markers = find_markers(self.roles, facts, seed.sizes, facts.sources(lengths), ignored)
+        real = real_in_run(markers, facts, seed.sizes)
+        return Padding(seed.sizes, markers, None if ignored is None else real | ~ignored)
+
+    def _pack(self, region: Region, symbol: str) -> None:
+        result, padding = self.result, region.padding
+        restated = region.shapes_to_restate()
+        is_circular = any(node in region.pinned and None in parts for node, parts in restated)
+        for seed in padding.seeds:
+            reason = "its mask takes its size from a later layer" if is_circular else None
+            if seed.node not in region.members:
+                cause = region.exposed.get(seed.node.outputs[0])
+                reason = "its padded positions reach a result"
+                reason += f" through {describe(cause)}" if cause else ""
+            if reason:
+                result.left.append((describe([*seed.covers, seed.node][0]), reason))
+        if is_circular or not region.members:
+            return
+        with editing(self.model, "pack") as op:
+            rewriter = Rewriter(op, region, symbol)
+            rewriter.run()
+        markers = list(padding.markers.values())
+        self.zeroed |= {y: (at, markers, rewriter.frame.real) for y, at in rewriter.zeroed.items()}
+        result.markers |= {role.port.name: role for role in markers}
+        result.with_steps |= {str(x.name) for x in self.graph.inputs if x in region.layouts}
+        result.packed.update(
+            "Attention" if member.covers else node.op_type
+            for node, member in region.members.items()
+            if kind(node) not in (*RESHAPES, "Transpose")
+        )
 
     def _finish(self, ranks: Sequence[int | None]) -> None:
         passes.IdentityEliminationPass()(self.model)
@@ -195,7 +219,8 @@ class _Packer:
                 sizes = (None if str(n).startswith(_SYMBOL) else n for n in value.shape)
                 value.shape = ir.Shape(sizes) if value.type else None
         _keep_padded(self.model)
-        self.result.zeroed = {name: (at, str(real.name)) for name, (at, real) in self.reals.items()}
+        for name, (layout, markers, real) in self.zeroed.items():
+            self.result.zeroed[name] = Zeroed(layout, markers, str(real.name))
         source, self.result.model = self.result.model, ir.to_proto(self.model)
         outputs = zip(self.result.model.graph.output, source.graph.output, ranks, strict=True)
         for output, declared, rank in outputs:
@@ -216,26 +241,3 @@ def _keep_padded(model: ir.Model) -> None:
     if stored:
         text = json.dumps({"version": FORMAT_VERSION, **stored})
         model.metadata_props.setdefault(METADATA_KEY, text)
-
-
-def _sorts(cells: Sequence[ir.Node]) -> list[ir.Node]:
-    given = (lengths for node in cells if (lengths := operands(node, 5)[4]))
-    producers = (behind(lengths, "Cast", "Identity").producer() for lengths in given)
-    return list(dict.fromkeys(node for node in producers if node and kind(node) == "TopK"))
-
-
-def _by_lengths(recurrences: Sequence[recurrent.Recurrence], facts: Facts) -> list[Padding]:
-    groups: dict[object, Padding] = {}
-    for entry in (entry for entry in recurrences if entry.lengths is not None):
-        sizes, arrays = {"B": entry.batch, "T": entry.steps}, facts.arrays(entry.lengths)
-        real = arrays and [
-            np.arange(t) < n[:, None] for n, t in zip(arrays, entry.steps, strict=True)
-        ]
-        marker = (
-            masks.find_marker(real, facts.sources(entry.lengths), facts, sizes) if real else None
-        )
-        key = (entry.lengths, entry.steps)
-        groups.setdefault(key, Padding(sizes, real, marker, entry.lengths)).seeds.append(
-            entry.step()
-        )
-    return list(groups.values())

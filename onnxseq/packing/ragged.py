@@ -2,87 +2,123 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, MutableSequence
+from collections.abc import Collection, Mapping, MutableSequence, Sequence
+from typing import NamedTuple
 
+import numpy as np
 import onnx
 import onnx_ir as ir
 
-from onnxseq.analysis.layout import BATCH, STEPS
+from onnxseq.analysis.cases import Cases
+from onnxseq.analysis.padding import marking_in_graph, within
+from onnxseq.analysis.roles import LENGTHS, MASK, Role
 from onnxseq.errors import Error
 from onnxseq.graph import checks
-from onnxseq.graph.building import FLOAT, INT64, constant, dims, dtype_of, rank, shaped, size
+from onnxseq.graph.building import INT64, constant, dims, dtype_of, rank, shaped, size
 from onnxseq.graph.emit import emit, tidy
 from onnxseq.model.editor import editing, hand_out
 from onnxseq.model.signature import LENGTHS_SUFFIX, METADATA_KEY
 from onnxseq.ops.variable_length import FromPadded, ToPadded
-from onnxseq.packing.masks import from_lengths
-from onnxseq.packing.packer import Packed
+from onnxseq.runtime.runner import Runner
+
+Grid = tuple[int, int]  # the axes of the batch and the steps
 
 
-def make_ragged(packed: Packed) -> onnx.ModelProto:
-    """Each input and output with steps becomes `x` and `x_lengths`. The mask or lengths go."""
-    marker = packed.markers[0] if len(set(packed.markers)) == 1 else None
-    inputs = {name: at for name, at in packed.inputs.items() if marker and name != marker.name}
-    if marker and marker.kind == "ids":
-        inputs[marker.name] = packed.inputs[marker.name]
-    if marker is None or not inputs:
+class RaggedPorts(NamedTuple):
+    marker: Role
+    inputs: dict[str, Grid]
+    outputs: dict[str, tuple[Grid, list[int | None]]]  # with the sizes of a step
+
+    @property
+    def drops_marker(self) -> bool:
+        return self.marker.kind in (MASK, LENGTHS)
+
+
+def ragged_ports(
+    model: onnx.ModelProto, cases: Cases, markers: Sequence[Role], with_steps: Collection[str]
+) -> RaggedPorts:
+    """`with_steps` names inputs that are known to have the steps which the markers speak of."""
+    if len(markers) != 1:
         raise Error("ragged inputs need a model that packs, by one mask or one input of lengths")
-    model = ir.from_proto(packed.model)
-    graph, ports = model.graph, []
-    with editing(model, "pack") as op:
+    (marker,), batched = markers, [role for role in cases.roles if role.batch_axis is not None]
+    data = [role for role in batched if role.kind not in (MASK, LENGTHS) and role.time_axes()]
+    if not data:
+        raise Error("ragged inputs need a free number of steps, and the model fixes it")
+
+    def symbol(role: Role) -> object:
+        return (role.port.shape or ())[role.time_axes()[0]]
+
+    lead = marker if marker.time_axes() else data[0]
+    alike = [r for r in data if r.port.name in with_steps or symbol(r) == symbol(lead)] or data
+    inputs = {role.port.name: (role.batch_axis or 0, role.time_axes()[0]) for role in alike}
+    return RaggedPorts(marker, inputs, _outputs_with_steps(model, cases))
+
+
+def make_ragged(source: onnx.ModelProto, ports: RaggedPorts) -> onnx.ModelProto:
+    """Each input and output with steps becomes `x` and `x_lengths`. The mask or lengths go."""
+    model, marker = ir.from_proto(source), ports.marker
+    graph, changes, counts = model.graph, {}, {}
+    with editing(model, "ragged") as op:
         lengths = None
-        for old in [x for x in graph.inputs if x.name in inputs]:
-            order = _order(inputs[str(old.name)], rank(old))
-            if isinstance(dims(old)[order[1]], int):
-                raise Error(f"ragged inputs need a free number of steps, and {old.name} fixes it")
+        for old in [x for x in graph.inputs if x.name in ports.inputs]:
+            order = _order(ports.inputs[str(old.name)], rank(old))
             shape = ir.Shape(["total_steps", *(dims(old)[axis] for axis in order[2:])])
             x = ir.Value(name=old.name, type=old.type, shape=shape)
             own = ir.val(f"{old.name}{LENGTHS_SUFFIX}", INT64, ["batch"])
             if lengths is not None:
-                wrong = checks.differs(op, lengths, own)
-                lengths = checks.guard(
-                    op, lengths, wrong, str(old.name), "the other inputs' lengths"
-                )
+                wrong, expected = checks.differs(op, lengths, own), "the other inputs' lengths"
+                lengths = checks.guard(op, lengths, wrong, str(old.name), expected)
             lengths = lengths or own
             padded = emit(op, ToPadded(), x, own)
             steps = size(op, padded, 1)
-            if old.name == marker.name:
+            if old.name == marker.port.name:
                 filler = constant(op, marker.padding, dtype_of(old))
-                padded = op.Where(from_lengths(op, own, steps), padded, filler)
+                padded = op.Where(within(op, own, steps), padded, filler)
             old.replace_all_uses_with(op.Transpose(padded, perm=[*map(order.index, sorted(order))]))
-            ports.append((old, [x, own]))
+            changes[old] = [x, own]
         assert lengths is not None
-        if marker.kind != "ids":
-            old = next(x for x in graph.inputs if x.name == marker.name)
-            given = lengths
-            if marker.kind == "mask":
-                values = (constant(op, n, FLOAT) for n in (not marker.padding, marker.padding))
-                given = op.Where(from_lengths(op, lengths, steps), *values)
-            given = op.Transpose(given) if marker.time_major else given
-            given = op.Unsqueeze(given, list(marker.spare)) if marker.spare else given
-            old.replace_all_uses_with(op.Cast(given, to=dtype_of(old)))
-            ports.append((old, []))
-        counts = []
-        for old in [y for y in graph.outputs if y.name in packed.outputs]:
-            layout = packed.outputs[str(old.name)]
-            order = _order((layout.index(BATCH), layout.index(STEPS)), len(layout))
-            sizes = [layout[axis].size for axis in order[2:]]
-            rows = shaped(op.Transpose(old, perm=order), [None, None, *sizes])
+        for old in (x for x in graph.inputs if ports.drops_marker and x.name == marker.port.name):
+            old.replace_all_uses_with(marking_in_graph(op, marker, lengths, steps))
+            changes[old] = []
+        for old in [y for y in graph.outputs if y.name in ports.outputs]:
+            grid, sizes = ports.outputs[str(old.name)]
+            rows = shaped(
+                op.Transpose(old, perm=_order(grid, 2 + len(sizes))), [None, None, *sizes]
+            )
             rows.type = old.type
             hand_out(op, old, emit(op, FromPadded(), rows, lengths))
-            counts.append((str(old.name), sizes, op.Identity(lengths)))
-    for old, new in ports:
-        _splice(graph.inputs, {old: new})
-    for name, sizes, count in counts:
-        y = next(y for y in graph.outputs if y.name == name)
-        y.shape, count.name = ir.Shape(["total_steps", *sizes]), name + LENGTHS_SUFFIX
-        _splice(graph.outputs, {y: [y, count]})
+            counts[old.name] = op.Identity(lengths)
+    _splice(graph.inputs, changes)
+    for y in [y for y in graph.outputs if y.name in counts]:
+        y.shape = ir.Shape(["total_steps", *ports.outputs[str(y.name)][1]])
+        counts[y.name].name = f"{y.name}{LENGTHS_SUFFIX}"
+        _splice(graph.outputs, {y: [y, counts[y.name]]})
     model.metadata_props.pop(METADATA_KEY, None)  # The names now say which tensors pair up.
     tidy(model)
     return ir.to_proto(model)
 
 
-def _order(axes: tuple[int, int], count: int) -> list[int]:
+def _outputs_with_steps(
+    model: onnx.ModelProto, cases: Cases
+) -> dict[str, tuple[Grid, list[int | None]]]:
+    """By two runs. Should one lack steps in another, FromPadded refuses it by name."""
+    runner, runs = Runner(model, "portable"), []
+    for batches in (([5, 53, 18], [33, 9]), ([5, 13, 8], [11, 4]), ([211, 480, 300], [640, 320])):
+        try:
+            runs = [runner.results(cases.batch(lengths)) for lengths in batches]
+        except Error:
+            continue
+        break
+    grid, found = [tuple(map(measure, batches)) for measure in (len, max)], {}
+    for name in runner.output_names:
+        sizes = list(zip(*(np.shape(run[name]) for run in runs), strict=False))
+        if all(sizes.count(wanted) == 1 for wanted in grid):
+            others = [a if a == b else None for a, b in sizes if (a, b) not in grid]
+            found[name] = ((sizes.index(grid[0]), sizes.index(grid[1])), others)
+    return found
+
+
+def _order(axes: Grid, count: int) -> list[int]:
     return [*axes, *(axis for axis in range(count) if axis not in axes)]
 
 

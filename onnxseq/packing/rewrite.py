@@ -2,77 +2,120 @@
 
 from __future__ import annotations
 
+import math
+from collections.abc import Sequence
+
 import onnx_ir as ir
 
-from onnxseq.analysis.facts import Size, fixed
+from onnxseq.analysis.algebra import Size
+from onnxseq.analysis.facts import Facts
 from onnxseq.analysis.layout import Layout, features
-from onnxseq.graph.building import INT64, Op, size
-from onnxseq.model.editor import hand_out, take_over
-from onnxseq.model.nodes import attribute, kind, needed, operands
-from onnxseq.ops.rnn.standard import CELLS
-from onnxseq.packing import masks
-from onnxseq.packing.frame import Frame, shape_from
-from onnxseq.packing.region import Region
+from onnxseq.analysis.padding import within
+from onnxseq.graph.building import FLOAT, INT64, Op, constant, size
+from onnxseq.graph.emit import emit
+from onnxseq.model.editor import copy_of, hand_out, take_over
+from onnxseq.model.nodes import is_used, kind, operands
+from onnxseq.ops.attention import Attention
+from onnxseq.ops.rnn import standard
+from onnxseq.packing.frame import shape_from
+from onnxseq.packing.match.attention import FoundAttention
+from onnxseq.packing.match.packable import Copy, Packable, View
+from onnxseq.packing.match.recurrent import FoundRecurrence
+from onnxseq.packing.match.region import Region
+from onnxseq.packing.positions import Positions
 
 
 class Rewriter:
     def __init__(self, op: Op, region: Region, symbol: str) -> None:
         self.op, self.region, self.facts = op, region, region.facts
-        self.replaced = {n for step in region.steps.values() for n in (step.node, *step.covers)}
         self.packed: dict[ir.Value, ir.Value] = {}
         #: The outputs that have steps and now hold zeros at the padding, with their layouts.
         self.zeroed: dict[str, Layout] = {}
-        self.sizes = {name: self._measure(seen) for name, seen in region.padding.sizes.items()}
-        self.frame = self._frame(symbol)
+        padding = region.padding
+        self.sizes = {name: self._measure(size) for name, size in padding.sizes.items()}
+        self.positions = Positions(op, region, self.sizes)
+        if padding.lengths is not None:
+            self.lengths = op.Cast(self.facts.view(op, padding.lengths), to=INT64)
+            self.frame = self.positions.for_recurrences(self.lengths, symbol)
+        else:
+            members = region.members.values()
+            masks = dict.fromkeys(m.terms for m in members if isinstance(m, FoundAttention))
+            self.frame = self.positions.for_attention(list(masks), symbol)
 
     def run(self) -> None:
-        region, frame = self.region, self.frame
-        for node, step in region.steps.items():
-            inputs = [self._read(value, layout) for value, layout in step.reads]
-            results = step.build(self.op, frame, *inputs)
-            for old, new, layout in zip(node.outputs, results, step.layouts, strict=False):
-                if new is None or not old.name:
-                    continue
-                if layout is None:
+        for node, member in self.region.members.items():
+            results = self._build(member, [self._read(*read) for read in member.reads])
+            for old, new, layout in zip(node.outputs, results, member.layouts, strict=False):
+                if old.name and layout is None:
                     self._replace(old, new)
-                    continue
-                is_copy = new not in inputs and kind(new.producer()) == kind(node)
-                if is_copy and kind(node) not in ("Gemm", "Attention", *CELLS):
-                    frame.declare(new, layout, self.facts.dtype(old))
-                new.dtype = self.facts.dtype(old)  # type: ignore[assignment]
-                self.packed[old] = frame.reshape(new, features(layout))
-        self._restate_shapes()
+                elif old.name and layout is not None:
+                    if isinstance(member, Copy) and kind(node) != "Gemm":
+                        self.frame.declare(new, layout, self.facts.dtype(old))
+                    new.dtype = self.facts.dtype(old)  # type: ignore[assignment]
+                    self.packed[old] = self.frame.reshape(new, features(layout))
+        for node, parts in list(self.region.shapes_to_restate()):
+            if None not in parts:
+                self._replace(node.outputs[0], shape_from(self.op, self.sizes, parts))  # type: ignore[arg-type]
+                self.region.replaced.add(node)
         for old, packed in self.packed.items():
             self._unpack(old, packed)
 
-    def _measure(self, seen: Size) -> ir.Value:
-        """The batch or the steps, from the first tensor that enters the region and has them."""
-        graph, steps = self.region.graph, self.region.steps.values()
-        values = [*graph.inputs, *(y for n in graph if n not in self.replaced for y in n.outputs)]
-        entering = {value for step in steps for value, _ in step.reads}
-        having = [value for value in values if seen in (self.facts.shape(value) or ())]
-        value = next((value for value in having if value in entering), having[0])
-        return size(self.op, value, self.facts.dims(value).index(seen))
+    def _build(self, member: Packable, packed: Sequence[ir.Value]) -> Sequence[ir.Value]:
+        op, node = self.op, member.node
+        if isinstance(member, FoundAttention):
+            return [self._attention(member, packed)]
+        if isinstance(member, FoundRecurrence):
+            return self._recurrence(member, packed[0])
+        if isinstance(member, View):
+            return [op.Transpose(packed[0], perm=member.perm) if member.perm else packed[0]]
+        assert isinstance(member, Copy)
+        inputs = list(node.inputs)
+        for place, value, (_, layout) in zip(member.places, packed, member.reads, strict=True):
+            is_matrix = kind(node) == "Gemm"
+            inputs[place] = op.Reshape(value, [-1, layout[1].size]) if is_matrix else value
+        if member.axes is not None:
+            inputs += [None] * (member.axes[0] + 1 - len(inputs))
+            inputs[member.axes[0]] = constant(op, member.axes[1], INT64)
+        return copy_of(op, node, inputs, member.attributes)
 
-    def _frame(self, symbol: str) -> Frame:
-        op, region, padding = self.op, self.region, self.region.padding
-        if padding.lengths is not None:
-            lengths = op.Cast(self.facts.view(op, padding.lengths), to=INT64)
-            real = masks.from_lengths(op, lengths, self.sizes["T"])
-            return Frame(op, self.sizes, real, real, lengths, symbol)
-        picks = [
-            operands(node, 2)[1]
-            for node in region.graph
-            if region.is_pick(node) and operands(node, 1)[0].producer() in region.steps
-        ]
-        biases = [self.facts.view(op, bias) for bias in padding.biases]
-        real, kept = masks.from_biases(op, biases, self.sizes["B"], self.sizes["T"], picks)
-        return Frame(op, self.sizes, real, kept, None, symbol)
+    def _attention(self, found: FoundAttention, packed: Sequence[ir.Value]) -> ir.Value:
+        op, frame = self.op, self.frame
+        q, k, v = _projected(op, found.node, packed) if found.node.domain else packed
+        ratio = found.scale * found.head_size**0.5
+        if found.factors or not math.isclose(ratio, 1, rel_tol=1e-6):
+            scale = constant(op, ratio, FLOAT)
+            for factor, power in found.factors:
+                number = op.Squeeze(self.facts.view(op, factor))
+                scale = op.Mul(scale, number) if power > 0 else op.Div(scale, number)
+            q = op.Mul(q, scale)
+        qkv = [frame.reshape(x, [found.heads * found.head_size], ()) for x in (q, k, v)]
+        for x in qkv:
+            x.dtype = FLOAT
+        bias = self.positions.bias(found.terms)
+        return emit(op, Attention(found.heads), *qkv, frame.lengths, bias, frame.positions)
+
+    def _recurrence(self, found: FoundRecurrence, x: ir.Value) -> list[ir.Value]:
+        op, frame, node = self.op, self.frame, found.node
+        steps = frame.reshape(x, features(found.reads[0][1]), ())
+        operator, rest = _operator_for(node), _weights_and_states(op, node, self.facts)
+        if frame.lengths is self.lengths:
+            return standard.on_steps(op, operator, steps, self.lengths, *rest)
+        # More positions are computed than the recurrence has. It gives zeros at the others.
+        part = frame.part(within(op, self.lengths, self.sizes["T"]))
+        y, *finals = standard.on_steps(op, operator, part.take(steps), self.lengths, *rest)
+        return [part.put_back(y), *finals]
+
+    def _measure(self, wanted: Size) -> ir.Value:
+        """The batch or the steps, from the first tensor that has them."""
+        graph, region = self.region.graph, self.region
+        values = [*graph.inputs, *(y for n in graph if n not in region.replaced for y in n.outputs)]
+        value = next(value for value in values if wanted in (self.facts.shape(value) or ()))
+        return size(self.op, value, self.facts.dims(value).index(wanted))
 
     def _read(self, value: ir.Value, layout: Layout) -> ir.Value:
         if value in self.packed and self.region.reads_as_is(value, layout):
             return self.frame.reshape(self.packed[value], features(layout))
-        return self.frame.enter(self.facts.view(self.op, self.facts.current(value)), layout)
+        return self.frame.enter(self.facts.view(self.op, value), layout)
 
     def _replace(self, old: ir.Value, new: ir.Value) -> None:
         self.facts.inherit(take_over(self.op, old, new), old)
@@ -86,33 +129,44 @@ class Rewriter:
         for node, index in list(old.uses()):
             if self.region.is_pick(node):
                 self._replace(node.outputs[0], frame.pick(packed, operands(node, 2)[1]))
-            elif node not in self.replaced:
+            elif node not in self.region.replaced:
                 padded = padded or frame.leave(packed, layout, frame.kept)
                 self.facts.inherit(padded, old)
                 node.replace_input_with(index, padded)
 
-    def _restate_shapes(self) -> None:
-        """A shape needs no padded tensor, and the mask's must not wait for the packed ones."""
-        later = {output for node in self.replaced for output in node.outputs}
-        for node in list(self.region.graph):
-            if not later.intersection(needed(node)):
-                continue
-            x = operands(node, 1)[0]
-            if kind(node) != "Shape":
-                later.update(node.outputs)
-            elif x.producer() in self.replaced or node in self.region.pinned:
-                window = slice(attribute(node, "start"), attribute(node, "end"))
-                parts = [self._factors(seen) for seen in self.facts.dims(x)[window]]
-                if all(parts):
-                    self._replace(node.outputs[0], shape_from(self.op, self.sizes, parts))
-                    self.replaced.add(node)
 
-    def _factors(self, seen: Size) -> list[str | int]:
-        sizes = self.region.padding.sizes
-        for symbols in ("", "B", "T", "BT"):
-            rest: list[float] = list(seen)
-            for symbol in symbols:
-                rest = [n / m for n, m in zip(rest, sizes[symbol], strict=True)]
-            if (count := fixed(tuple(map(round, rest)))) and set(rest) == {count}:
-                return [*symbols, *[count] * (count > 1 or not symbols)]
-        return []
+def run_whole_rows(op: Op, node: ir.Node, facts: Facts) -> None:
+    """Puts a recurrence without lengths, whose every step counts, on our operator."""
+    x = op.Transpose(facts.view(op, operands(node, 1)[0]), perm=[1, 0, 2])
+    rest = _weights_and_states(op, node, facts)
+    y, *finals = standard.on_rows(op, _operator_for(node), x, None, *rest)
+    for old, new in zip(node.outputs, [op.Transpose(y, perm=[1, 2, 0, 3]), *finals], strict=False):
+        facts.inherit(take_over(op, old, new), old)
+
+
+def _operator_for(node: ir.Node) -> standard.Recurrent:
+    """Without a final cell or a given state, the portable body can share rows."""
+    return standard.operator_for(node, any(map(is_used, node.outputs[2:])))
+
+
+def _weights_and_states(op: Op, node: ir.Node, facts: Facts) -> list[ir.Value | None]:
+    _, *weights, _, h, c = operands(node, 7)
+    states = [None if state is None or facts.is_zero(state) else state for state in (h, c)]
+    return [value and facts.view(op, value) for value in (*weights, *states)]
+
+
+def _projected(op: Op, node: ir.Node, packed: Sequence[ir.Value]) -> Sequence[ir.Value]:
+    """q, k and v, which onnxruntime's attention nodes make themselves."""
+    inputs = operands(node, 8)
+    if node.op_type == "MultiHeadAttention":
+        if inputs[3] is None:
+            return packed
+        biases = op.Split(inputs[3], num_outputs=3, _outputs=3)
+        return [op.Add(x, bias) for x, bias in zip(packed, biases, strict=True)]
+    if node.op_type == "Attention":
+        qkv = op.MatMul(packed[0], inputs[1])
+    else:
+        counts = op.Cast(op.MatMulInteger(packed[0], inputs[1], *inputs[6:8]), to=FLOAT)
+        qkv = op.Mul(counts, op.Mul(inputs[3], inputs[4]))
+    qkv = qkv if inputs[2] is None else op.Add(qkv, inputs[2])
+    return op.Split(qkv, axis=2, num_outputs=3, _outputs=3)

@@ -8,27 +8,13 @@ from typing import Any
 import onnx_ir as ir
 
 from onnxseq.analysis import layout as layouts
-from onnxseq.analysis.facts import Facts, fixed
+from onnxseq.analysis.algebra import fixed
+from onnxseq.analysis.calls import works_on_last_axis
+from onnxseq.analysis.facts import Facts
 from onnxseq.analysis.layout import Axis, Layout, Sizes, features, is_kept, packed_axis
-from onnxseq.graph.building import Op
-from onnxseq.model.editor import copy_of
-from onnxseq.model.nodes import attribute, kind, operands
-from onnxseq.packing.step import Step
+from onnxseq.model.nodes import ELEMENTWISE, RESHAPES, attribute, kind, microsoft, operands
+from onnxseq.packing.match.packable import Copy, Packable, View
 
-
-def _microsoft(*names: str) -> list[str]:
-    return [f"com.microsoft::{name}" for name in names]
-
-
-ELEMENTWISE = {
-    *("Abs", "Add", "And", "Cast", "Ceil", "Celu", "Clip", "Cos", "Div", "Elu", "Equal", "Erf"),
-    *("Exp", "Floor", "Gelu", "Greater", "GreaterOrEqual", "HardSigmoid", "HardSwish", "IsInf"),
-    *("IsNaN", "LeakyRelu", "Less", "LessOrEqual", "Log", "Max", "Mean", "Min", "Mish", "Mod"),
-    *("Mul", "Neg", "Not", "Or", "Pow", "PRelu", "Reciprocal", "Relu", "Round", "Selu", "Sigmoid"),
-    *("Sign", "Sin", "Softplus", "Softsign", "Sqrt", "Sub", "Sum", "Swish", "Tanh", "Where", "Xor"),
-    *_microsoft("BiasGelu", "FastGelu", "Gelu", "QuickGelu"),
-}
-RESHAPES = {"Flatten", "Identity", "Reshape", "Squeeze", "Unsqueeze"}
 _REDUCTIONS = ("L1", "L2", "LogSum", "LogSumExp", "Max", "Mean", "Min", "Prod", "Sum", "SumSquare")
 
 
@@ -60,43 +46,35 @@ class Site:
         results: Sequence[Layout | None],
         axes: tuple[int, Sequence[int]] | None = None,
         **changes: int,
-    ) -> Step:
+    ) -> Copy:
         """The node as it is, but for its packed inputs, an input of axes, and attributes."""
-
-        def build(op: Op, frame: Any, *packed: ir.Value) -> list[ir.Value]:
-            inputs = [*self.node.inputs]
-            for index, value in zip(reads, packed, strict=True):
-                inputs[index] = value
-            if axes is not None:
-                inputs += [None] * (axes[0] + 1 - len(inputs))
-                inputs[axes[0]] = op.Constant(value=ir.tensor(axes[1], ir.DataType.INT64))
-            return copy_of(op, self.node, inputs, changes)
-
-        return Step(self.node, [(self.inputs[i], r) for i, r in reads.items()], results, build)
+        values = [(self.inputs[index], layout) for index, layout in reads.items()]
+        return Copy(self.node, values, results, list(reads), changes, axes)
 
 
-Rule = Callable[[Site], Step | None]
+Rule = Callable[[Site], Packable | None]
 _rules: dict[str, Rule] = {}
 
 
-def step_for(
+def packable(
     node: ir.Node, known: Mapping[ir.Value, Layout], facts: Facts, sizes: Sizes
-) -> Step | None:
+) -> Packable | None:
     """None unless the node treats each position by itself."""
     tensors = [x for x in (*node.inputs, *node.outputs[:1]) if x is not None]
-    if kind(node) not in _rules or not any(x in known for x in node.inputs):
+    rule = _call if node.overload else _rules.get(kind(node))
+    if rule is None or not any(x in known for x in node.inputs):
         return None
     if any(facts.shape(x) is None for x in tensors):
         return None
-    step = _rules[kind(node)](Site(node, known, facts, sizes))
-    if step is None or not all(layout for _, layout in step.reads):
+    found = rule(Site(node, known, facts, sizes))
+    if found is None or not all(layout for _, layout in found.reads):
         return None
-    step.layouts = [*step.layouts, *[None] * len(node.outputs)][: len(node.outputs)]
-    for output, layout in zip(node.outputs, step.layouts, strict=True):
+    found.layouts = [*found.layouts, *[None] * len(node.outputs)][: len(node.outputs)]
+    for output, layout in zip(node.outputs, found.layouts, strict=True):
         expected = layouts.shape_of(layout, sizes) if layout else []
         if output.name and facts.shape(output) != expected:
             return None
-    return step
+    return found
 
 
 def _rule(*kinds: str) -> Callable[[Rule], Rule]:
@@ -108,7 +86,7 @@ def _rule(*kinds: str) -> Callable[[Rule], Rule]:
 
 
 @_rule(*ELEMENTWISE)
-def _elementwise(site: Site) -> Step | None:
+def _elementwise(site: Site) -> Packable | None:
     own = max((site.known[x] for x in site.inputs if x in site.known), key=len)
     result = site.resized((Axis(),) * (len(site.shape) - len(own)) + own)
     reads = {}
@@ -122,63 +100,64 @@ def _elementwise(site: Site) -> Step | None:
     return site.same_node(reads, [result])
 
 
+def _call(site: Site) -> Packable | None:
+    """A body is made for its inputs' ranks, so packing must not change those."""
+    found = _elementwise(site)
+    if found is None or not works_on_last_axis(site.node, len(site.shape)):
+        return None
+    is_alike = all(len(read) == 2 + len(features(read)) for _, read in found.reads)
+    return found if is_alike and packed_axis(site.layout, -1) is not None else None
+
+
 @_rule(*RESHAPES, "Expand", "Dropout")
-def _reshape(site: Site) -> Step | None:
+def _reshape(site: Site) -> Packable | None:
     training = operands(site.node, 3)[2] if kind(site.node) == "Dropout" else None
     if training is not None and site.facts.constant(training) != 0:
         return None
     result = site.layout and layouts.reshaped(site.layout, site.shape, site.sizes)
     if not result:
         return None
-    return Step(site.node, [(site.inputs[0], site.layout)], [result], lambda op, frame, x: [x])
+    return View(site.node, [(site.inputs[0], site.layout)], [result])
 
 
 @_rule("Transpose")
-def _transpose(site: Site) -> Step | None:
-    layout = site.layout
+def _transpose(site: Site) -> Packable | None:
+    if not (layout := site.layout):
+        return None
     order = attribute(site.node, "perm", range(len(layout))[::-1])
     kept = [axis for axis in order if is_kept(layout[axis])]
     moved = [axis for axis in kept if layout[axis].size > 1]
-
-    def build(op: Op, frame: Any, x: ir.Value) -> list[ir.Value]:
-        perm = [0, 1, *(2 + sorted(kept).index(axis) for axis in kept)]
-        return [x if moved == sorted(moved) else op.Transpose(x, perm=perm)]
-
-    return Step(site.node, [(site.inputs[0], layout)], [tuple(layout[i] for i in order)], build)
+    perm = None if moved == sorted(moved) else [0, 1, *(2 + sorted(kept).index(a) for a in kept)]
+    return View(site.node, [(site.inputs[0], layout)], [tuple(layout[i] for i in order)], perm)
 
 
 @_rule(
     "MatMul",
     "MatMulInteger",
-    *_microsoft("DynamicQuantizeMatMul", "MatMulIntegerToFloat", "MatMulNBits"),
+    *microsoft("DynamicQuantizeMatMul", "MatMulIntegerToFloat", "MatMulNBits"),
 )
-def _product(site: Site) -> Step | None:
+def _product(site: Site) -> Packable | None:
     weight, *others = site.inputs[1:]
     is_matrix = len(site.facts.dims(weight)) == 2 or site.node.op_type == "MatMulNBits"
     if packed_axis(site.layout, -1) is None or not is_matrix or not site.facts.is_weight(weight):
         return None
-    columns = [[], [site.facts.always(1)], site.shape[-1:]]  # of a scale, zero point or bias
+    columns = [[], [1], site.shape[-1:]]  # of a scale, zero point or bias
     if any(x and site.facts.dims(x) not in columns and not site.weights(1) for x in others):
         return None
     return site.same_node({0: site.layout}, [site.resized(site.layout)])
 
 
 @_rule("Gemm")
-def _gemm(site: Site) -> Step | None:
+def _gemm(site: Site) -> Packable | None:
     if packed_axis(site.layout, 1) is None or attribute(site.node, "transA") or not site.weights(1):
         return None
     if (c := operands(site.node, 3)[2]) and any(fixed(n) != 1 for n in site.facts.dims(c)[:-1]):
         return None
-
-    def build(op: Op, frame: Any, x: ir.Value) -> list[ir.Value]:
-        rows = op.Reshape(x, [-1, site.layout[1].size])
-        return copy_of(op, site.node, [rows, *site.node.inputs[1:]])
-
-    return Step(site.node, [(site.inputs[0], site.layout)], [site.resized(site.layout)], build)
+    return site.same_node({0: site.layout}, [site.resized(site.layout)])
 
 
 @_rule("LayerNormalization", "RMSNormalization", "SimplifiedLayerNormalization")
-def _normalization(site: Site) -> Step | None:
+def _normalization(site: Site) -> Packable | None:
     tail = site.layout[attribute(site.node, "axis", -1) :]
     if any(axis.symbols for axis in tail) or not site.weights(1):
         return None
@@ -187,8 +166,8 @@ def _normalization(site: Site) -> Step | None:
     return site.same_node({0: site.layout}, [site.layout], axis=-len(tail))
 
 
-@_rule(*_microsoft("SkipLayerNormalization", "SkipSimplifiedLayerNormalization"))
-def _skip_normalization(site: Site) -> Step | None:
+@_rule(*microsoft("SkipLayerNormalization", "SkipSimplifiedLayerNormalization"))
+def _skip_normalization(site: Site) -> Packable | None:
     layout = site.layout
     if len(features(layout)) != 1 or packed_axis(layout, -1) is None or not site.weights(2):
         return None
@@ -198,7 +177,7 @@ def _skip_normalization(site: Site) -> Step | None:
 
 
 @_rule("Softmax", "LogSoftmax", "Hardmax", "LpNormalization", "Split", "TopK", "Concat")
-def _along_features(site: Site) -> Step | None:
+def _along_features(site: Site) -> Packable | None:
     default = 0 if kind(site.node) == "Split" else -1
     layout = next(site.known[x] for x in site.inputs if x in site.known)
     axis = packed_axis(layout, attribute(site.node, "axis", default))
@@ -219,7 +198,7 @@ def _along_features(site: Site) -> Step | None:
 
 
 @_rule("ArgMax", "ArgMin", *(f"Reduce{name}" for name in _REDUCTIONS))
-def _reduction(site: Site) -> Step | None:
+def _reduction(site: Site) -> Packable | None:
     is_arg = kind(site.node).startswith("Arg")
     given: Any = [attribute(site.node, "axis", 0)]
     if not is_arg and (given := site.facts.constant(operands(site.node, 2)[1])) is None:
@@ -235,7 +214,7 @@ def _reduction(site: Site) -> Step | None:
 
 
 @_rule("Slice")
-def _slice(site: Site) -> Step | None:
+def _slice(site: Site) -> Packable | None:
     starts, given = (site.facts.constant(operands(site.node, 4)[i]) for i in (1, 3))
     if starts is None or any(site.facts.constant(x) is None for x in site.inputs[1:] if x):
         return None
@@ -247,23 +226,23 @@ def _slice(site: Site) -> Step | None:
 
 
 @_rule("Gather")
-def _gather(site: Site) -> Step | None:
+def _gather(site: Site) -> Packable | None:
     (table, indices), axis = site.inputs, attribute(site.node, "axis", 0)
     if indices in site.known and axis == 0 and site.facts.is_weight(table):
         read = site.known[indices]
-        row = tuple(Axis("", size[0]) for size in site.facts.dims(table)[1:])
+        row = tuple(Axis("", int(size)) for size in site.facts.dims(table)[1:])
         return site.same_node({1: read}, [read + row])
     packed = packed_axis(site.layout, axis)
     if packed is None or not site.facts.is_weight(indices):
         return None
     axis %= len(site.layout)
-    picked = tuple(Axis("", size[0]) for size in site.facts.dims(indices))
+    picked = tuple(Axis("", int(size)) for size in site.facts.dims(indices))
     result = site.layout[:axis] + picked + site.layout[axis + 1 :]
     return site.same_node({0: site.layout}, [result], axis=packed)
 
 
 @_rule("QuantizeLinear", "DequantizeLinear", "DynamicQuantizeLinear")
-def _quantization(site: Site) -> Step | None:
+def _quantization(site: Site) -> Packable | None:
     """A dynamic scale is then taken from the real steps alone, which is no less accurate."""
     if any(fixed(size) != 1 for x in site.inputs[1:] if x for size in site.facts.dims(x)):
         return None

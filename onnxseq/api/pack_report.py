@@ -21,6 +21,7 @@ class PackReport:
     batches: int = 0
     speed_up: dict[str, float] = field(default_factory=dict)
     timed_on: str = ""
+    was_packed: bool = False  # before this
 
     def to_dict(self) -> dict[str, Any]:
         return asdict(self) | {"left": [{"node": n, "reason": why} for n, why in self.left]}
@@ -35,14 +36,7 @@ class PackReport:
         for reason, (first, *others) in by_reason.items():
             rows.append(("left", f"{first}{f' and {len(others)} more' * bool(others)}: {reason}"))
         for name, state in self.padded_outputs.items():
-            rows.append(
-                (
-                    "output",
-                    f"{name} is {state} at the padding"
-                    if state == "zero"
-                    else f"{name} is {state}",
-                )
-            )
+            rows.append(("output", f"{name} is {state}" + " at the padding" * (state == "zero")))
         if self.largest_difference is not None:
             text = (
                 f"at most {self.largest_difference:.2g} from the source, in {self.batches} batches"
@@ -58,6 +52,7 @@ class PackReport:
         lines = [f"{title:<15}{printable(text)}" for title, text in rows]
         if not (self.packed or self.native) and self.int8_error is None:
             why = "" if self.left else ": it has no standard recurrence, and no masked attention"
+            why = ": it is already packed" if self.was_packed else why
             lines.append(f"Nothing to gain, so the model is unchanged{why}.")
         elif self.speed_up and max(self.speed_up.values()) < 1.05:
             lines.append("Nothing to gain on these inputs.")
