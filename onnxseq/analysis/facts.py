@@ -94,6 +94,11 @@ class Facts:
             else self.constant(value)
         )
 
+    def entries(self, value: ir.Value) -> list[Size] | None:
+        """Of a shape that the model computes."""
+        value = self._original(value)
+        return list(self._shapes.contents(value).flat) if self._shapes.is_small(value) else None
+
     def is_zero(self, value: ir.Value) -> bool:
         """Whether it is zeros of any shape, rather than a weight that happens to be zero."""
         while (array := self.literal(value)) is None and (node := value.producer()):

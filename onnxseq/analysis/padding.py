@@ -16,6 +16,7 @@ from onnxseq.graph.building import (
     FLOAT,
     INT64,
     Op,
+    cast,
     constant,
     count_to,
     dtype_of,
@@ -69,7 +70,7 @@ def real_in_run(markers: Markers, facts: Facts, sizes: Sizes) -> np.ndarray:
 
 def within(op: Op, lengths: ir.Value, steps: ir.Value) -> ir.Value:
     """`bool[batch, steps]`."""
-    column = op.Reshape(op.Cast(lengths, to=INT64), [-1, 1])
+    column = op.Reshape(cast(op, lengths, INT64), [-1, 1])
     return as_flags(op.Less(count_to(op, steps), column))
 
 

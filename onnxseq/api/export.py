@@ -13,12 +13,12 @@ from onnxseq.checking.validate import verify
 from onnxseq.convert.saved.files import is_saved_model
 from onnxseq.errors import Error
 from onnxseq.files import PathLike
+from onnxseq.model.constants import inlined
 from onnxseq.model.reading import external_data_of, read_model
 from onnxseq.model.saving import spare_weights, write_model
 from onnxseq.model.signature import Signature
 from onnxseq.nn.build import build
 from onnxseq.nn.custom import as_layer
-from onnxseq.quantise.recurrent import inlined
 from onnxseq.runtime.feeds import sample_feeds
 
 

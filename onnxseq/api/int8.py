@@ -9,7 +9,8 @@ from typing import NamedTuple
 import onnx
 
 from onnxseq.checking.int8 import check_int8
-from onnxseq.quantise.recurrent import inlined, to_int8
+from onnxseq.model.constants import inlined
+from onnxseq.quantise.recurrent import to_int8
 from onnxseq.runtime.feeds import Feeds
 
 USUAL_ERROR = 0.05  # About 1% is typical.

@@ -15,8 +15,7 @@ from onnxseq.checking.report import require
 from onnxseq.errors import CheckFailed
 from onnxseq.runtime.feeds import Feeds
 
-# Rounding leaves an output within a few percent. Unrelated results are about 140% apart.
-_BROKEN = 0.5
+_SUSPECT = 0.1  # Rounding usually moves an output by about 1%.
 
 
 def check_int8(
@@ -42,28 +41,29 @@ def check_int8(
     given = [Case(f"sample {index}", feeds, True) for index, feeds in enumerate(samples)]
     require(comparison.run([*given, *Cases(source).usual()]), "the int8 model")
 
-    def errors(cases: Sequence[Case], kinds: str) -> list[float]:
-        pairs = [(comparison.expected[case], exact[case]) for case in cases]
-        return [_relative_error(y.name, pairs, kinds) for y in source.graph.output]
+    errors = []
+    for name in (output.name for output in source.graph.output):
+        pairs = [(got[name], exact[case][name]) for case, got in comparison.expected.items()]
+        error, distance = _error(pairs)
+        if error > _SUSPECT and distance > comparison.tolerance.rounding_spread:
+            raise CheckFailed(
+                f"the int8 model failed its check: {name} is {error:.0%} from its source, "
+                "which is more than rounding explains"
+            )
+        errors.append(error)
+    return max(errors)
 
-    # Generated inputs have no outliers, so only a fault moves their results this far.
-    generated = [case for case in comparison.expected if case not in given]
-    if (error := max(errors(generated, "f"))) > _BROKEN:
-        raise CheckFailed(f"the int8 model failed its check: it is {error:.0%} from its source")
-    return max(errors(list(comparison.expected), "biufOU"))
 
-
-def _relative_error(name: str, runs: Sequence[tuple[Results, Results]], kinds: str) -> float:
-    pairs = ((got[name], exact[name]) for got, exact in runs)
+def _error(pairs: Sequence[tuple[np.ndarray, np.ndarray]]) -> tuple[float, float]:
+    """The root mean square error, as a share and as it is. Labels have only the first."""
     alike = [
-        (a, b)
-        for a, b in pairs
-        if isinstance(b, np.ndarray) and b.size and a.shape == b.shape and b.dtype.kind in kinds
+        (a, b) for a, b in pairs if isinstance(b, np.ndarray) and b.size and a.shape == b.shape
     ]
     if not alike:
-        return 0.0
+        return 0.0, 0.0
     a, b = (np.concatenate(arrays, axis=None) for arrays in zip(*alike, strict=True))
     if b.dtype.kind != "f":
-        return float(np.mean(a != b))
+        return float(np.mean(a != b)), 0.0
     a, b = (x[np.isfinite(b)].astype(np.float64) for x in (a, b))
-    return float(np.linalg.norm(a - b) / size) if (size := np.linalg.norm(b)) else 0.0
+    distance, size = float(np.linalg.norm(a - b)), float(np.linalg.norm(b))
+    return (distance / size, distance / b.size**0.5) if size else (0.0, 0.0)

@@ -14,7 +14,7 @@ from onnxseq.analysis.padding import marking_in_graph, within
 from onnxseq.analysis.roles import LENGTHS, MASK, Role
 from onnxseq.errors import Error
 from onnxseq.graph import checks
-from onnxseq.graph.building import INT64, constant, dims, dtype_of, rank, shaped, size
+from onnxseq.graph.building import INT64, constant, dims, dtype_of, rank, shaped, size, vector
 from onnxseq.graph.emit import emit, tidy
 from onnxseq.model.editor import editing, hand_out
 from onnxseq.model.signature import LENGTHS_SUFFIX, METADATA_KEY
@@ -70,7 +70,9 @@ def make_ragged(source: onnx.ModelProto, ports: RaggedPorts) -> onnx.ModelProto:
                 lengths = checks.guard(op, lengths, wrong, str(old.name), expected)
             lengths = lengths or own
             padded = emit(op, ToPadded(), x, own)
-            steps = size(op, padded, 1)
+            # A pooler reads the first step even if every sequence is empty.
+            steps = op.Max(longest := size(op, padded, 1), 1)
+            padded = op.Pad(padded, vector(op, 0, op.Sub(steps, longest)), None, [1])
             if old.name == marker.port.name:
                 filler = constant(op, marker.padding, dtype_of(old))
                 padded = op.Where(within(op, own, steps), padded, filler)

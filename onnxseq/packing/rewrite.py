@@ -59,6 +59,8 @@ class Rewriter:
                 self.region.replaced.add(node)
         for old, packed in self.packed.items():
             self._unpack(old, packed)
+        for node in self.region.pinned:
+            _allow_empty(node, self.facts)
 
     def _build(self, member: Packable, packed: Sequence[ir.Value]) -> Sequence[ir.Value]:
         op, node = self.op, member.node
@@ -142,6 +144,14 @@ def run_whole_rows(op: Op, node: ir.Node, facts: Facts) -> None:
     y, *finals = standard.on_rows(op, _operator_for(node), x, None, *rest)
     for old, new in zip(node.outputs, [op.Transpose(y, perm=[1, 2, 0, 3]), *finals], strict=False):
         facts.inherit(take_over(op, old, new), old)
+
+
+def _allow_empty(node: ir.Node, facts: Facts) -> None:
+    """An empty batch is right input, but a Reshape of the mask would take its 0 to mean `same`."""
+    if kind(node) == "Reshape" and node.graph is not None:
+        target = facts.entries(operands(node, 2)[1])
+        if target and all(size.is_positive for size in target):
+            node.attributes["allowzero"] = ir.AttrInt64("allowzero", 1)
 
 
 def _operator_for(node: ir.Node) -> standard.Recurrent:

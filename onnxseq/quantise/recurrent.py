@@ -3,18 +3,18 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from contextlib import suppress
 from typing import Any
 
 import numpy as np
 import onnx
 import onnx_ir as ir
 
-from onnxseq.errors import Error, Left
+from onnxseq.errors import CheckFailed, Error, Left
 from onnxseq.graph.building import FLOAT, INT64, Op, shaped
-from onnxseq.graph.emit import emit, inline_bodies, tidy
+from onnxseq.graph.emit import emit, tidy
+from onnxseq.model.constants import computed_weights
 from onnxseq.model.editor import editing, take_over
-from onnxseq.model.nodes import describe, kind, needed, operands
+from onnxseq.model.nodes import describe, kind, operands
 from onnxseq.model.operators import operator_of
 from onnxseq.ops import rnn
 from onnxseq.ops.rnn.int8 import quantise_weights
@@ -55,25 +55,11 @@ def to_int8(
     return ir.to_proto(model), left
 
 
-def inlined(source: onnx.ModelProto) -> onnx.ModelProto:
-    """`inline_bodies`, with int8 weights stored as their Scan reads them.
-
-    OpenVINO refuses a Scan that reads a computed value from outside.
-    """
-    result = inline_bodies(source)
-    if not any(function.name in _QUANTISED for function in source.functions):
-        return result
-    model = ir.from_proto(result)
-    scans = [node for node in model.graph if kind(node) == "Scan"]
-    for scan in (node for node in scans if str(node.outputs[0].name).startswith(_QUANTISED)):
-        for value in dict.fromkeys(needed(scan)[len(scan.inputs) :]):
-            if value.graph is model.graph and kind(value.producer()) not in ("", "Constant"):
-                with suppress(Left):
-                    stored = ir.val(f"{value.name}/stored", const_value=ir.tensor(_constant(value)))
-                    model.graph.register_initializer(stored)
-                    value.replace_all_uses_with(stored)
-    tidy(model)
-    return ir.to_proto(model)
+def expect_near(whole: np.ndarray, scales: np.ndarray, weights: np.ndarray, node: str) -> None:
+    """A recurrence can hide wrong weights in its own noise, so they are checked by themselves."""
+    steps = scales[..., np.newaxis]
+    if not (np.abs(whole * steps - weights) <= 0.501 * steps).all():
+        raise CheckFailed(f"the int8 model failed its check: the weights of {node} are off")
 
 
 def _standard_layers(graph: ir.Graph, reasons: dict[str, str]) -> Iterator[tuple[str, str]]:
@@ -88,14 +74,16 @@ def _replace(
     if operator.save:
         raise Left("it is being trained")
     x, lengths, W, R, B, h, c, P = operands(node, 8)
-    arrays = {value: _constant(value) for value in (W, R, B, P) if value is not None}
+    arrays = {value: computed_weights(value) for value in (W, R, B, P) if value is not None}
     for weights in (W, R):
         if not np.isfinite(arrays[weights]).all():
             raise Left("its weights are not finite")
     for weights in (w for w in (W, R) if w not in stored):
+        whole, scales = quantise_weights(arrays[weights])
+        expect_near(whole, scales, arrays[weights], describe(node))
         stored[weights] = [
             op.initializer(ir.tensor(array), f"int8/{len(stored)}/{array.dtype}")
-            for array in quantise_weights(arrays[weights])
+            for array in (whole, scales)
         ]
 
     def view(value: ir.Value | None, *shape: int | None, dtype: ir.DataType = FLOAT) -> Any:
@@ -116,26 +104,3 @@ def _replace(
     )
     for old, new in zip(node.outputs, results if operator.final_state else [results], strict=False):
         take_over(op, old, new)
-
-
-def _constant(value: ir.Value) -> np.ndarray:
-    """Exporters often leave the slicing and joining of weights in the graph."""
-    from onnx.reference import ReferenceEvaluator
-
-    graph = value.graph
-    assert graph is not None
-    wanted, nodes = {value}, []
-    for node in reversed(graph):
-        if wanted.intersection(node.outputs):
-            nodes.append(node)
-            wanted.update(needed(node))
-    if fed := next((x for x in graph.inputs if x in wanted), None):
-        raise Left(f"its weights are not constant: they depend on the input {fed.name!r}")
-    if any(node.domain for node in nodes):
-        raise Left("its weights are not constant")
-    known = {x.name: x.const_value.numpy() for x in wanted if x.const_value is not None}
-    for node in reversed(nodes):
-        evaluator = ReferenceEvaluator(ir.to_proto(node), opsets=dict(graph.opset_imports))
-        results: Any = evaluator.run(None, known)  # type: ignore[arg-type]
-        known.update(zip((y.name for y in node.outputs), results, strict=False))
-    return np.asarray(known[value.name])
