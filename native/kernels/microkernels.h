@@ -29,7 +29,7 @@ struct Product {
   Size block_stride = 0;  // in columns, a multiple of 2 * lanes
 };
 
-// Each block's columns come in slabs of this many vectors: see kernels/state_matrix.h.
+// Each block's columns come in slabs of this many vectors: see kernels/rnn/state_matrix.h.
 constexpr Size kSlabVectors = 4;
 
 // A row's scale is its largest magnitude over 127, and that is taken to be at least this.

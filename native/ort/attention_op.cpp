@@ -1,6 +1,6 @@
 #include <cmath>
 
-#include "kernels/attention.h"
+#include "kernels/attention/attention.h"
 #include "ort/boundary.h"
 
 namespace onnxseq {

@@ -17,7 +17,7 @@ namespace onnxseq {
 abi::Api load_api(const abi::Function* table);
 void throw_on_error(const abi::Api& api, abi::Status* status);
 
-// Reported in the form that the portable bodies use too: see onnxseq/ops/checks.py.
+// Reported in the form that the portable bodies use too: see onnxseq/graph/checks.py.
 struct BadInput : std::runtime_error {
   BadInput(const std::string& layer, const std::string& expected)
       : std::runtime_error("onnxseq check {" + layer + ": expected " + expected + "}") {}

@@ -64,11 +64,12 @@ struct Registered : abi::CustomOp {
   Operator definition;
 };
 
+// Never freed, like all that a session borrows: a host's static session outlives our statics.
 const std::vector<Registered>& operators() {
-  static const std::vector<Registered> all = [] {
-    std::vector<Registered> list;
+  static const auto& all = *[] {
+    auto* list = new std::vector<Registered>;
     for (const auto& family : {attention_operators(), optimizer_operators(), plan_operators(), rnn_operators()}) {
-      for (const Operator& definition : family) list.emplace_back(definition);
+      for (const Operator& definition : family) list->emplace_back(definition);
     }
     return list;
   }();
@@ -79,7 +80,7 @@ const std::vector<Registered>& operators() {
 using Domains = std::map<std::string, abi::Domain*>;
 
 const Domains& domains_for(const abi::Function* table, const abi::Api& api) {
-  static std::mutex mutex;
+  static auto& mutex = *new std::mutex;
   static auto& by_runtime = *new std::map<const abi::Function*, Domains>;
   const std::lock_guard<std::mutex> lock(mutex);
   if (by_runtime.count(table) == 0) {

@@ -1,6 +1,6 @@
 #include <algorithm>
 
-#include "kernels/adam.h"
+#include "kernels/optimizer/adam.h"
 #include "ort/boundary.h"
 
 namespace onnxseq {

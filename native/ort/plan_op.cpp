@@ -1,6 +1,6 @@
 #include <algorithm>
 
-#include "kernels/plan.h"
+#include "kernels/plan/plan.h"
 #include "ort/boundary.h"
 
 namespace onnxseq {

@@ -1,4 +1,4 @@
-#include "kernels/rnn_backward.h"
+#include "kernels/rnn/backward.h"
 #include "ort/rnn_inputs.h"
 
 namespace onnxseq {

@@ -1,7 +1,7 @@
 // Checks everything that a model or its caller gives a recurrent node, before a kernel sees it.
 #pragma once
 
-#include "kernels/rnn.h"
+#include "kernels/rnn/forward.h"
 #include "ort/boundary.h"
 
 namespace onnxseq {

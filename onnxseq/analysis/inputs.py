@@ -53,9 +53,13 @@ def generate(signature: Signature, roles: Sequence[Role], lengths: list[int], se
             array = fill(role, shape, rng)
         feeds[port.name] = array = np.asarray(array).astype(port.dtype)
         if role.padding is not None:
-            rows = role.rows(array)
-            rows[np.arange(rows.shape[1]) >= np.resize(fitted, (len(rows), 1))] = role.padding
+            pad_rows(role.rows(array), fitted, role.padding)
     return feeds
+
+
+def pad_rows(rows: np.ndarray, lengths: np.ndarray, padding: float) -> None:
+    """Marks what lies beyond each length, in a view as `[batch, steps, ...]`."""
+    rows[np.arange(rows.shape[1]) >= np.resize(lengths, (len(rows), 1))] = padding
 
 
 def remasked(roles: Sequence[Role], feeds: Feeds, how: str) -> Feeds | None:
@@ -102,6 +106,8 @@ def fill(role: Role, shape: list[int], rng: np.random.Generator) -> np.ndarray:
     """What real steps hold."""
     assert role.port.dtype is not None
     kind = role.port.dtype.kind
+    if role.values is not None:
+        return rng.choice(role.values, shape)
     if role.kind == MASK:
         return np.full(shape, role.real_value)
     if role.setting is not None:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 import onnx
@@ -34,6 +34,7 @@ class Role:
     #: Whether it also shuts out other ids than `padding`, which is then only the likeliest.
     is_ambiguous: bool = False
     setting: int | None = None  # a value that suits a single number, such as a sample rate
+    values: np.ndarray | None = field(default=None, compare=False)  # of an example's real steps
 
     def time_axes(self) -> list[int]:
         """The dynamic axes other than the batch."""

@@ -191,9 +191,10 @@ def _product(shapes: Shapes, node: ir.Node) -> Found:
 
 @_rule(*CELLS)
 def _recurrence(shapes: Shapes, node: ir.Node) -> Found:
-    (steps, batch, width), W, R, _, lengths, *_ = [*_inputs(shapes, node), [], []]
+    (steps, batch, width), W, R, *optional = _inputs(shapes, node)
     shapes.algebra.equate(width, W[2])
-    batch = shapes.algebra.equate(batch, lengths[0]) if lengths else batch
+    for lengths in filter(None, optional[1:2]):
+        batch = shapes.algebra.equate(batch, lengths[0])
     return [[steps, R[0], batch, R[2]], *[[R[0], batch, R[2]]] * 2]
 
 

@@ -7,6 +7,9 @@ from typing import Any
 
 import onnx_ir as ir
 
+#: In the metadata of a scalar initializer: it is a weight, where most scalars are settings.
+LEARNED = "onnxseq.learned"
+
 
 def microsoft(*names: str) -> list[str]:
     return [f"com.microsoft::{name}" for name in names]

@@ -38,11 +38,6 @@ def read_model(source: ModelSource, *, external_data: bool = True) -> onnx.Model
     return model
 
 
-def model_files(path: PathLike, model: onnx.ModelProto) -> list[Path]:
-    """The model's file, and those of the external data that has not been loaded."""
-    return [Path(path), *ExternalData(model, path).files]
-
-
 def external_data_of(source: object) -> ExternalData:
     """Empty unless `source` names a file: a pipe cannot be read again."""
     if isinstance(source, str | os.PathLike) and Path(source).is_file():

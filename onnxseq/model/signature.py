@@ -11,7 +11,7 @@ import numpy as np
 import onnx
 
 from onnxseq.errors import Error
-from onnxseq.model.protos import walk
+from onnxseq.model.protos import metadata_of, walk
 
 METADATA_KEY = "onnxseq.signature"
 FORMAT_VERSION = 1
@@ -152,8 +152,7 @@ def to_metadata(
 
 
 def _stored(model: onnx.ModelProto) -> dict[str, Any]:
-    text = next((entry.value for entry in model.metadata_props if entry.key == METADATA_KEY), None)
-    if text is None:
+    if (text := metadata_of(model, METADATA_KEY)) is None:
         return {}
     try:
         stored = json.loads(text)

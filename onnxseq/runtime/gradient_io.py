@@ -11,6 +11,7 @@ import numpy as np
 import onnx
 
 from onnxseq.errors import Error, InputError
+from onnxseq.model.protos import metadata_of
 from onnxseq.model.signature import Named, Port, Signature, Tree, leaves
 from onnxseq.ragged import unchecked
 from onnxseq.runtime.feeds import Feeds, flatten, unflatten
@@ -33,8 +34,7 @@ class GradientPorts(NamedTuple):
     @classmethod
     def of(cls, model: onnx.ModelProto) -> GradientPorts | None:
         """None for any other model, and for one that has been edited since."""
-        text = next((e.value for e in model.metadata_props if e.key == METADATA_KEY), None)
-        if text is None:
+        if (text := metadata_of(model, METADATA_KEY)) is None:
             return None
         try:
             stored = json.loads(text)

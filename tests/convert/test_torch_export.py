@@ -2,6 +2,7 @@
 
 import collections
 import inspect
+import io
 import sys
 
 import numpy as np
@@ -10,8 +11,9 @@ import torch
 import torch.nn.functional as F
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from onnx import numpy_helper
 from support import assert_close
-from support.torch_models import Tagger, ids_and_lengths
+from support.torch_models import Net, Tagger, ids_and_lengths
 from torch import nn
 from torch.autograd import Variable
 from torch.nn.utils.rnn import (
@@ -29,23 +31,6 @@ from onnxseq.cli import main
 
 slow = pytest.mark.slow
 LENGTHS = [3, 9, 1, 9, 4, 2, 4, 7, 3, 3, 6, 1]  # PyTorch orders ties anyhow beyond 16 rows.
-
-
-class Net(nn.Module):
-    """A few layers, around any function as its `forward`."""
-
-    def __init__(self, forward):
-        super().__init__()
-        torch.manual_seed(0)
-        self.embed = nn.Embedding(50, 6)
-        self.gru = nn.GRU(6, 4, batch_first=True)
-        self.cell = nn.GRUCell(6, 4)
-        self.conv = nn.Conv1d(4, 3, 3, padding=1)
-        self.forward = forward.__get__(self)
-
-    def encode(self, x, lengths):
-        packed = pack_padded_sequence(self.embed(x), lengths, True, enforce_sorted=False)
-        return pad_packed_sequence(self.gru(packed)[0], batch_first=True)[0]
 
 
 def arrays(value):
@@ -392,6 +377,91 @@ def test_float64_is_exported_as_float32_with_a_warning():
 def test_bad_examples(module, args, message):
     with pytest.raises(onnxseq.Error, match=message):
         onnxseq.export(module, args)
+
+
+@slow
+def test_learned_scalars_and_states_stay_weights():
+    def forward(self, x):
+        state = (self.h0.expand(-1, len(x), -1), self.c0.repeat(1, len(x), 1))
+        y = self.lstm(x * self.one + self.zero, state)[0] * self.gain / self.twin
+        return y.softmax(-1) ** self.power + self.shift
+
+    module = Net(forward)
+    module.lstm = nn.LSTM(2, 3, batch_first=True)
+    values = {"one": 1.0, "zero": 0.0, "gain": [1.0], "twin": [1.0], "power": 1.0, "shift": [0.0]}
+    values |= dict.fromkeys(("h0", "c0"), torch.zeros(1, 1, 3).tolist())
+    for name, value in values.items():
+        setattr(module, name, nn.Parameter(torch.tensor(value)))
+    x, seed = torch.randn(3, 5, 2), torch.randn(3, 5, 3)
+    model = onnxseq.export(module, (x,))
+    module(x).backward(seed)
+    feeds, wanted = {"x": x.numpy(), "y_grad": seed.numpy()}, [f"{name}_grad" for name in values]
+    for wrt in (list(values), None):
+        got = onnxseq.Session(onnxseq.grad(model, wrt)).run(wanted, feeds)
+        assert_close(got, [getattr(module, name).grad.numpy() for name in values], 1e-4)
+
+    trainer = onnxseq.Trainer(model, "squared_error")
+    trainer.step(x.numpy(), seed.numpy())
+    trained = {t.name: numpy_helper.to_array(t) for t in trainer.model.graph.initializer}
+    assert all((trained[name] != np.array(value)).all() for name, value in values.items())
+
+
+def test_keywords_out_of_order_keep_it_with_a_warning():
+    def forward(self, a, b):
+        return a - 2 * b
+
+    a, b = torch.randn(2, 3), torch.randn(2, 3)
+    with pytest.warns(UserWarning, match="follow kwargs, not forward: b, a"):
+        model = onnxseq.export(Net(forward), (), kwargs={"b": b, "a": a})
+    assert_close(onnxseq.Session(model)(b, a), arrays(a - 2 * b))
+
+
+@slow
+def test_wav2vec2_with_a_mask():
+    transformers = pytest.importorskip("transformers")
+    sizes = {"hidden_size": 16, "intermediate_size": 16, "num_attention_heads": 2}
+    front = {"conv_dim": (8, 8), "conv_stride": (5, 2), "conv_kernel": (10, 3)}
+    positions = {"num_conv_pos_embeddings": 8, "num_conv_pos_embedding_groups": 2}
+    config = transformers.Wav2Vec2Config(num_hidden_layers=1, **sizes, **front, **positions)
+    torch.manual_seed(0)
+    module = transformers.Wav2Vec2ForCTC(config).eval()
+
+    def inputs(*lengths):
+        mask = torch.arange(max(lengths)) < torch.tensor(lengths)[:, None]
+        return torch.randn(mask.shape) * mask, mask.long()
+
+    session = onnxseq.Session(onnxseq.export(module, inputs(400, 300)))
+    for args in (inputs(3000, 1200, 2222), inputs(25)):
+        got, expected = session(*args)["logits"], arrays(module(*args).logits)
+        for row, count in enumerate(args[1].sum(1) // 10 - 1):
+            assert_close(got[row, :count], expected[row, :count], 1e-4)
+
+
+def test_nested_tensors_are_refused_with_the_alternative():
+    def forward(self, batch):
+        return torch.nested.as_nested_tensor(batch, layout=torch.jagged).sum(1)
+
+    batch = [torch.ones(2, 3), torch.ones(4, 3)]
+    with pytest.raises(onnxseq.Error, match=r"line \d+.*nested tensor.*list of tensors"):
+        onnxseq.export(Net(forward), (batch,))
+    with pytest.raises(onnxseq.Error, match=r"nested tensor.*list of tensors"):
+        onnxseq.export(nn.ReLU(), (torch.nested.nested_tensor(batch, layout=torch.jagged),))
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+def test_weights_past_2_gib_are_refused_before_they_are_read(dtype):
+    module = nn.Embedding(1, 1)
+    module.weight = nn.Parameter(torch.zeros(1, 1, dtype=dtype).expand(2**40, 8))
+    with pytest.raises(onnxseq.Error, match="2 GiB"):
+        onnxseq.export(module, (torch.tensor([[1]]),))
+
+
+@pytest.mark.parametrize("is_terminal", [True, False])
+def test_only_a_terminal_shows_progress(is_terminal, monkeypatch):
+    monkeypatch.setattr(sys, "stderr", stream := io.StringIO())
+    stream.isatty = lambda: is_terminal
+    onnxseq.export(nn.ReLU(), (torch.ones(2, 3),))
+    assert ("Exporting ReLU: tracing" in stream.getvalue()) == is_terminal
 
 
 def test_an_older_pytorch_is_refused(monkeypatch):

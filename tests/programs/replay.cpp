@@ -1,5 +1,5 @@
 // replay ONNXRUNTIME LIBRARY serves models over its standard streams, so that Python's tests can
-// drive a build that Python cannot load. tests/replay.py is the other end.
+// drive a build that Python cannot load. tests/support/replay.py is the other end.
 #include <dlfcn.h>
 #include <onnxruntime_c_api.h>
 
@@ -17,7 +17,9 @@ namespace {
 enum Request { kOpen, kRun, kCloseAll };
 
 const OrtApi* ort;
+OrtEnv* env;
 OrtMemoryInfo* memory;
+std::vector<OrtSession*> sessions;
 
 void check(OrtStatus* status) {
   if (!status) return;
@@ -109,7 +111,7 @@ struct Names : std::vector<const char*> {
   std::vector<std::string> texts;
 };
 
-OrtSession* open_session(OrtEnv* env, const char* library) {
+OrtSession* open_session(const char* library) {
   const int threads = read_number();
   const std::string model = read_text();
   OrtSessionOptions* options;
@@ -148,6 +150,10 @@ std::vector<Tensor> run(OrtSession* session) {
   return outputs;
 }
 
+void close_all() {
+  for (; !sessions.empty(); sessions.pop_back()) ort->ReleaseSession(sessions.back());
+}
+
 }  // namespace
 
 int main(int argc, char** argv) {
@@ -155,23 +161,24 @@ int main(int argc, char** argv) {
   void *runtime = dlopen(argv[1], RTLD_NOW), *library = dlopen(argv[2], RTLD_NOW);
   if (!runtime || !library) die(dlerror());
   ort = reinterpret_cast<decltype(&OrtGetApiBase)>(dlsym(runtime, "OrtGetApiBase"))()->GetApi(17);
-  OrtEnv* env;
   check(ort->CreateEnv(ORT_LOGGING_LEVEL_FATAL, "replay", &env));
   check(ort->CreateCpuMemoryInfo(OrtDeviceAllocator, OrtMemTypeDefault, &memory));
+  // As in a host with a static session, this runs after the library's own statics are destroyed.
+  std::atexit([] {
+    close_all();
+    ort->ReleaseMemoryInfo(memory);
+    ort->ReleaseEnv(env);
+  });
 
   char description[4096];
   reinterpret_cast<int (*)(char*, size_t)>(dlsym(library, "OnnxseqDescribe"))(description, 4096);
   write_bytes(description, std::strlen(description));
 
-  std::vector<OrtSession*> sessions;
-  const auto close_all = [&] {
-    for (; !sessions.empty(); sessions.pop_back()) ort->ReleaseSession(sessions.back());
-  };
   const auto answer = [&](int64_t request) {
     std::vector<Tensor> results;
     std::string error;
     try {
-      if (request == kOpen) sessions.push_back(open_session(env, argv[2]));
+      if (request == kOpen) sessions.push_back(open_session(argv[2]));
       if (request == kRun) results = run(sessions.at(read_number()));
       if (request == kCloseAll) close_all();
     } catch (const std::runtime_error& failure) {
@@ -188,7 +195,4 @@ int main(int argc, char** argv) {
   for (int64_t request; std::fflush(stdout), std::fread(&request, sizeof request, 1, stdin);) {
     std::thread(answer, request).join();
   }
-  close_all();
-  ort->ReleaseMemoryInfo(memory);
-  ort->ReleaseEnv(env);
 }

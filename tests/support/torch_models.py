@@ -22,6 +22,23 @@ def ids_and_lengths(lengths):
     return ids(lengths), torch.tensor(lengths)
 
 
+class Net(nn.Module):
+    """A few layers, around any function as its `forward`."""
+
+    def __init__(self, forward):
+        super().__init__()
+        torch.manual_seed(0)
+        self.embed = nn.Embedding(50, 6)
+        self.gru = nn.GRU(6, 4, batch_first=True)
+        self.cell = nn.GRUCell(6, 4)
+        self.conv = nn.Conv1d(4, 3, 3, padding=1)
+        self.forward = forward.__get__(self)
+
+    def encode(self, x, lengths):
+        packed = pack_padded_sequence(self.embed(x), lengths, True, enforce_sorted=False)
+        return pad_packed_sequence(self.gru(packed)[0], batch_first=True)[0]
+
+
 class Tagger(nn.Module):
     inputs = staticmethod(ids_and_lengths)
 

@@ -12,34 +12,42 @@ import torch
 from torch.nn.utils.rnn import PackedSequence, pack_sequence, unpack_sequence
 
 from onnxseq.errors import Error
-from onnxseq.model.signature import LENGTHS_SUFFIX, MAX_TABLE_DEPTH, Fixed, Named, Port, Tree
+from onnxseq.model.signature import (
+    LENGTHS_SUFFIX,
+    MAX_TABLE_DEPTH,
+    Fixed,
+    Named,
+    Port,
+    Tree,
+    leaves,
+)
 from onnxseq.ragged import Ragged
+from onnxseq.runtime.feeds import Feeds
 
-Value = torch.Tensor | list[torch.Tensor]  # A list is a ragged batch.
+_Example = torch.Tensor | list[torch.Tensor]  # A list is a ragged batch.
 Form = Literal["tensor", "array", "numbers", "list", "lists", "packed", "packed sorted"]
+INSTEAD_OF_NESTED = (
+    "a nested tensor, which has no ONNX form. Use a list of tensors or a PackedSequence, which "
+    "export as a ragged batch, or pad_sequence and a mask"
+)
 
 
 @dataclasses.dataclass(frozen=True)
-class Input:
-    name: str
-    example: Value
+class Argument:
+    port: Port
     form: Form  # in which the module takes it
 
-    @property
-    def ragged(self) -> bool:
-        return isinstance(self.example, list)
-
-    def as_argument(self, value: Value) -> Any:
+    def as_argument(self, feeds: Feeds) -> Any:
         """A copy, since a module may change its arguments in place."""
-        if isinstance(value, list):
-            if self.form == "list":
-                return [sequence.clone() for sequence in value]
-            if self.form == "lists":
-                return [sequence.tolist() for sequence in value]
-            return pack_sequence(value, enforce_sorted=self.form == "packed sorted")
+        array = feeds[self.port.name].copy()
+        if self.form in ("array", "numbers"):
+            return array if self.form == "array" else array.tolist()
         if self.form == "tensor":
-            return value.clone()
-        return value.numpy().copy() if self.form == "array" else value.tolist()
+            return torch.from_numpy(array)
+        batch = [torch.tensor(x) for x in Ragged(array, feeds[self.port.lengths])]
+        if self.form in ("list", "lists"):
+            return batch if self.form == "list" else [sequence.tolist() for sequence in batch]
+        return pack_sequence(batch, enforce_sorted=self.form == "packed sorted")
 
 
 class Call:
@@ -53,7 +61,8 @@ class Call:
             raise Error(f"expected the inputs as a tuple, such as (x,), got {type(args).__name__}")
         if not isinstance(kwargs, Mapping):
             raise Error(f"expected kwargs as a dict, got {type(kwargs).__name__}")
-        self.inputs: list[Input] = []
+        self.inputs: list[Argument] = []
+        self.example: Feeds = {}
         self.names = Names()
         self._tables, self._positional = tables, len(args)
         named = _by_name(module, args, kwargs)
@@ -62,6 +71,17 @@ class Call:
         self._builders = {name: build for name, (_, build) in read.items()}
         if not self.inputs:
             raise Error("expected at least one example input that is a tensor")
+
+    @property
+    def ports(self) -> list[Port]:
+        return [given.port for given in self.inputs]
+
+    def unexpected_order(self, module: torch.nn.Module) -> list[str]:
+        """The arguments that hold tensors, if `forward` lists them in another order."""
+        named = zip(self.tree.names, self.tree, strict=True)
+        given = [name for name, tree in named if any(leaves(tree))]
+        listed = [name for name in inspect.signature(module.forward).parameters if name in given]
+        return [] if listed == [name for name in given if name in listed] else given
 
     def apply(self, module: torch.nn.Module, arguments: Sequence[Any]) -> Any:
         """Calls `module` as in the example, with one argument in the place of each input."""
@@ -72,8 +92,14 @@ class Call:
     def _read(self, value: Any, name: str, depth: int) -> tuple[Tree, Callable[[Any], Any]]:
         _check_depth(depth, f"input {name}")
         if found := _as_input(value, name, name in self._tables):
-            index, port = len(self.inputs), self.names.port(name, isinstance(found[0], list))
-            self.inputs.append(Input(port.name, *found))
+            example, form = found
+            index, port = len(self.inputs), self.names.port(name, isinstance(example, list))
+            self.inputs.append(Argument(port, form))
+            if isinstance(example, list):
+                self.example[port.name] = torch.cat(example).numpy()
+                self.example[port.lengths] = np.array([len(x) for x in example], np.int64)
+            else:
+                self.example[port.name] = example.contiguous().numpy()
             return port, lambda arguments: arguments[index]
         if _is_constant(value):
             return Fixed.of(value), lambda _: value
@@ -131,8 +157,6 @@ def as_numpy(result: Any) -> Any:
         result = unpack_sequence(result)
     if isinstance(result, torch.Tensor):
         return result.detach().numpy()
-    if isinstance(result, Ragged):
-        return list(result)
     if _is_constant(result) or isinstance(result, np.ndarray | np.generic):
         return result
     return [as_numpy(item) for item in _entries(result, "an output").values()]
@@ -151,7 +175,7 @@ def _by_name(module: torch.nn.Module, args: tuple[Any, ...], kwargs: Any) -> dic
     return {**dict(zip(names, args, strict=False)), **kwargs}
 
 
-def _as_input(value: Any, name: str, is_table: bool) -> tuple[Value, Form] | None:
+def _as_input(value: Any, name: str, is_table: bool) -> tuple[_Example, Form] | None:
     if isinstance(value, torch.Tensor):
         return _tensor(value, name), "tensor"
     if isinstance(value, np.ndarray):
@@ -183,6 +207,8 @@ def _tensor(value: Any, name: str) -> torch.Tensor:
         tensor = torch.tensor(value.copy()) if isinstance(value, np.ndarray) else value
     except TypeError:
         raise Error(f"input {name}: expected numbers, got an array of {value.dtype}") from None
+    if tensor.is_nested:
+        raise Error(f"input {name} is {INSTEAD_OF_NESTED}")
     if tensor.dtype in (torch.float16, torch.bfloat16):
         raise Error(f"input {name}: expected float32, got {tensor.dtype}")
     if not tensor.numel():

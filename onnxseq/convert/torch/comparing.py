@@ -1,156 +1,154 @@
-"""Holds an exported model to its module, on inputs of other sizes than the example's."""
+"""Holds an exported model to what its module gave, on inputs of other sizes than the example's."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import onnx
-import torch
 
-from onnxseq.checking.compare import compare
-from onnxseq.convert.torch.arguments import Call, Value, as_numpy
-from onnxseq.convert.torch.axes import Axes, Run, only_lengths, resized
-from onnxseq.convert.torch.internals import Assumption
-from onnxseq.convert.torch.samples import Sizes, Style
-from onnxseq.errors import Error
-from onnxseq.model.signature import LENGTHS_SUFFIX, Signature
-from onnxseq.runtime.backends import native
-from onnxseq.runtime.feeds import Feeds, unflatten
-from onnxseq.runtime.session import Session
+from onnxseq.analysis.axes import Axes, Run, resized
+from onnxseq.analysis.cases import LONGEST_CHECKED, Case
+from onnxseq.analysis.examples import Sizes, Style
+from onnxseq.analysis.inputs import remasked
+from onnxseq.analysis.roles import markers_among
+from onnxseq.checking.compare import Difference, Results
+from onnxseq.checking.loop import Comparison
+from onnxseq.checking.report import Check, failures
+from onnxseq.model.signature import Fixed, Port, Signature, Tree
+from onnxseq.runtime.feeds import Feeds
 
-_LARGEST_SIZE = 4200  # A branch on a size beyond this is not tried.
-_MOST_BRANCHES = 24
 _STYLES: tuple[Style, ...] = ("shuffled", "sorted", "full")
+_MISFIT = ""  # In place of an output's name: how the module's result is of another structure.
 
 
-@dataclass(frozen=True)
-class Case:
-    feeds: Feeds
-    expected: Any
-    breaks: Sequence[Assumption] = ()
+class Recording:
+    """The cases that the module takes, and its results."""
 
-    def __str__(self) -> str:
-        return ", ".join(f"{name} {list(array.shape)}" for name, array in self.feeds.items())
+    def __init__(self, run: Run, axes: Axes) -> None:
+        self._run, self._axes = run, axes
+        self.example = Case("the example", axes.example.feeds)
+        self.results = {self.example: run(self.example.feeds)}
+        self.sizes: dict[Case, Sizes] = {}
+        # A query whose keys are all shut has no right result, and these cases have some.
+        self._real: dict[Case, np.ndarray] = {}
 
-
-def make_cases(run: Run, call: Call, axes: Axes, assumptions: Sequence[Assumption]) -> list[Case]:
-    """The example, other sizes, and sizes on the far side of each branch that the trace took."""
-    example = [given.example for given in call.inputs]
-    cases = [Case(_feeds(call, example), run(example))]
-
-    def add(sizes: Sizes, styles: Sequence[Style], seed: int) -> bool:
-        breaks = [a for a in assumptions if not a.holds(_by_traced_size(axes, sizes))]
-        for style in styles:
-            values = axes.sample(sizes, style, seed)
-            with suppress(Exception):  # What the module refuses is not held against the model.
-                cases.append(Case(_feeds(call, values), run(values), breaks))
-                return True
-        return False
-
-    plans: list[tuple[Sizes, Sequence[Style]]] = [(axes.sizes, ["loose"])]
-    plans += [(sizes, _STYLES) for sizes in (*_other_sizes(axes), *_branches(axes, assumptions))]
-    for seed, (sizes, styles) in enumerate(plans):
-        if not add(sizes, styles, seed):
-            for group in axes.groups:
-                add(resized(axes.sizes, group, sizes[group[0]]), styles, seed)
-    return cases
-
-
-def first_failure(
-    model: onnx.ModelProto, cases: Sequence[Case], zeroed: Sequence[str] = ()
-) -> tuple[Case, str] | None:
-    """The zeros in `zeroed` outputs are passed over: `pack` has checked that they are padding."""
-    outputs, names = Signature.of(model).outputs, [output.name for output in model.graph.output]
-    for backend in ("portable", "native") if native.is_built() else ("portable",):
-        try:
-            session = Session(model, backend)
-        except Error as error:
-            return cases[0], str(error)
-        for case in cases:
-            try:
-                results = dict(zip(names, session.run(names, case.feeds), strict=True))
-            except Error as error:
-                return case, str(error)
-            results |= {name: np.ma.masked_equal(results[name], 0) for name in zeroed}
-            if problem := difference(as_numpy(unflatten(outputs, results)), case.expected):
-                return case, problem
-    return None
-
-
-def difference(got: Any, expected: Any) -> str | None:
-    if isinstance(got, list) and isinstance(expected, list):
-        if len(got) != len(expected):
-            return f"a result has {len(got)} entries, not {len(expected)}"
-        return next(filter(None, map(difference, got, expected)), None)
-    if not isinstance(got, np.ndarray):
-        return None if type(got) is type(expected) and got == expected else "a result differs"
-    try:
-        expected = np.asarray(expected)
-    except ValueError:
-        return "a result is a tensor, not a list"
-    # `squeeze()` also drops a batch of one, where a graph's ranks are fixed.
-    if got.ndim != expected.ndim and got.squeeze().shape == expected.squeeze().shape:
-        expected = expected.reshape(got.shape)
-    if isinstance(got, np.ma.MaskedArray) and got.shape == expected.shape:
-        got = np.where(got.mask, expected, got.data)
-    return compare("a result", got, expected).problem
-
-
-def _feeds(call: Call, values: Sequence[Value]) -> Feeds:
-    feeds = {}
-    for given, value in zip(call.inputs, values, strict=True):
-        if isinstance(value, list):
-            feeds[given.name] = torch.cat(value).numpy()
-            feeds[given.name + LENGTHS_SUFFIX] = np.array([len(x) for x in value], np.int64)
-        else:
-            feeds[given.name] = value.contiguous().numpy()
-    return feeds
-
-
-def _other_sizes(axes: Axes) -> Iterator[Sizes]:
-    yield axes.sizes
-    steps = [group for group in axes.groups if group != axes.batch and not only_lengths(group)]
-    for batch, scale, more in ((1, 1, 0), (2, 2, 0), (7, 1, 3), (3, 0.5, 1), (3, 0, 2), (2, 0, 1)):
-        sizes = resized(axes.sizes, axes.batch, batch)
-        for group in steps:
-            sizes = resized(sizes, group, int(axes.sizes[group[0]] * scale) + more)
-        yield _with_lengths_that_fit(axes, sizes)
-
-
-def _with_lengths_that_fit(axes: Axes, sizes: Sizes) -> Sizes:
-    """Lengths that were short of their axis in the example are tied to none."""
-    steps = [g for g in axes.groups if g != axes.batch and not only_lengths(g)]
-    for group in filter(only_lengths, axes.groups) if steps else ():
-        sizes = resized(sizes, group, min(sizes[g[0]] for g in steps))
-    return sizes
-
-
-def _branches(axes: Axes, assumptions: Sequence[Assumption]) -> list[Sizes]:
-    found: list[Sizes] = []
-    tried = list(_other_sizes(axes))
-    for assumption in assumptions:
-        if any(not assumption.holds(_by_traced_size(axes, sizes)) for sizes in tried + found):
-            continue
-        near = {n + k for n in assumption.numbers() | {*axes.sizes.values()} for k in (-1, 0, 1)}
-        near |= {2**power for power in range(13)}
-        options = (
-            _with_lengths_that_fit(axes, resized(axes.sizes, group, size))
-            for size in sorted(n for n in near if 0 < n <= _LARGEST_SIZE)
-            for group in axes.groups
+    def add_usual(self) -> None:
+        axes = self._axes
+        self.add(axes.sizes, ["loose"])
+        markers, mixed = axes.markers(), self.add(axes.sizes)
+        left = remasked(markers, mixed.feeds, "left padding") if mixed else None
+        odd = (
+            self.add(axes.sizes, ["an empty row"]),
+            left and self._record(left, "left padding", axes.sizes),
         )
-        broken = (s for s in options if not assumption.holds(_by_traced_size(axes, s)))
-        if len(found) < _MOST_BRANCHES and (sizes := next(broken, None)):
-            found.append(sizes)
-    return found
+        for marker in markers_among(markers)[:1]:
+            self._real = {case: marker.real(case.feeds[marker.port.name]) for case in odd if case}
+        shapes = [(1, 1, 0), (2, 2, 0), (7, 1, 3), (3, 0.5, 1), (3, 0, 2), (2, 0, 1), (1, 0, 1)]
+        for batch, scale, more in shapes:
+            sizes = resized(axes.sizes, axes.batch, batch)
+            for group in axes.steps:
+                sizes = resized(sizes, group, int(axes.sizes[group[0]] * scale) + more)
+            if not self.add(sizes):
+                for group in axes.groups:
+                    self.add(resized(axes.sizes, group, sizes[group[0]]))
+        pair = resized(axes.sizes, axes.batch, 2)
+        for group in axes.steps:
+            long = (n for n in (LONGEST_CHECKED >> k for k in range(5)) if n > axes.sizes[group[0]])
+            any(self.add(resized(pair, group, size)) for size in long)
+            if axes.steps[1:]:
+                self.add(resized(axes.sizes, group, 2))
+
+    def add(
+        self,
+        sizes: Sizes,
+        styles: Sequence[Style] = _STYLES,
+        wanted: Callable[[Feeds], bool] = lambda _: True,
+    ) -> Case | None:
+        """A case of these sizes, in the first style that the module takes."""
+        for style in styles:
+            feeds = self._axes.sample(sizes, style, seed=len(self.results))
+            note = "" if style in _STYLES[:2] else style.replace("loose", "no full row")
+            if wanted(feeds) and (case := self._record(feeds, note, sizes)):
+                return case
+        return None
+
+    def failures(
+        self, model: onnx.ModelProto, cases: Sequence[Case], zeroed: Collection[str] = ()
+    ) -> dict[Case, Check]:
+        """Zeros in `zeroed` outputs are passed over: `pack` has checked that they are padding."""
+        outputs = Signature.of(model).outputs
+        comparison = _Comparison(model, lambda case: dict(_flat(outputs, self.results[case])))
+        comparison.zeroed, comparison.real = zeroed, self._real
+        by_name = {case.name: case for case in cases}
+        found: dict[Case, Check] = {}
+        for check in failures(comparison.run(cases)):
+            found.setdefault(by_name.get(check.case, self.example), check)
+        return found
+
+    def _record(self, feeds: Feeds, note: str, sizes: Sizes) -> Case | None:
+        name = ", ".join(f"{name} {list(array.shape)}" for name, array in feeds.items())
+        name += f" ({note})" if note else ""
+        if known := next((case for case in self.results if case.name == name), None):
+            return known
+        with suppress(Exception):  # What the module refuses is not held against the model.
+            results, case = self._run(feeds), Case(name, feeds, generated=True)
+            self.results[case], self.sizes[case] = results, sizes
+            return case
+        return None
 
 
-def _by_traced_size(axes: Axes, sizes: Sizes) -> dict[int, int]:
-    changed = {axes.sizes[g[0]]: sizes[g[0]] for g in axes.groups if not only_lengths(g)}
-    for i, given in enumerate(axes.sampler.inputs):
-        if given.ragged:
-            changed[axes.sizes[i, 0] * axes.sizes[i, 1]] = sizes[i, 0] * sizes[i, 1]
-    return changed
+class _Comparison(Comparison):
+    forgives_nan = True
+    zeroed: Collection[str]
+    real: Mapping[Case, np.ndarray]
+
+    def differences(self, case: Case, got: Results, expected: Results) -> Iterator[Difference]:
+        if _MISFIT in expected:
+            return iter([Difference(np.inf, expected[_MISFIT])])
+        fitted = {name: self._fitted(case, name, got[name], y) for name, y in expected.items()}
+        return super().differences(case, got, fitted)
+
+    def _fitted(self, case: Case, name: str, got: np.ndarray, expected: np.ndarray) -> np.ndarray:
+        # `squeeze()` also drops a batch of one, where a graph's ranks are fixed.
+        if got.ndim != expected.ndim and got.squeeze().shape == expected.squeeze().shape:
+            expected = expected.reshape(got.shape)
+        if (got.shape, got.dtype) != (expected.shape, expected.dtype):
+            return expected
+        if case in self.real:
+            expected = np.where(_spread(self.real[case], got.shape), expected, got)
+        return np.where(got == 0, got, expected) if name in self.zeroed else expected
+
+
+def _spread(real: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
+    """`real`, which is `[batch, steps]`, for an output with a result per step or per row."""
+    batch, steps = real.shape
+    if batch not in shape or batch == steps:
+        return np.array(True)
+    flags = np.ones(shape, bool)
+    if steps in shape:
+        np.moveaxis(flags, (shape.index(batch), shape.index(steps)), (0, 1))[~real] = False
+    else:
+        np.moveaxis(flags, shape.index(batch), 0)[~real.any(1)] = False
+    return flags
+
+
+def _flat(tree: Tree, result: Any) -> Iterator[tuple[str, Any]]:
+    """The module's result, by the names of the file's outputs."""
+    if isinstance(tree, Fixed):
+        if type(result) is not type(tree.value) or result != tree.value:
+            yield _MISFIT, "a result differs"
+    elif isinstance(tree, Port):
+        try:
+            yield tree.name, np.concatenate(result) if tree.ragged else np.asarray(result)
+            if tree.ragged:
+                yield tree.lengths, np.array([len(sequence) for sequence in result], np.int64)
+        except (TypeError, ValueError):
+            yield _MISFIT, f"{tree.name} is of another kind"
+    elif isinstance(result, list) and len(result) == len(tree):
+        for entry, item in zip(tree, result, strict=True):
+            yield from _flat(entry, item)
+    else:
+        yield _MISFIT, f"a result has {len(tree)} entries, and the module's has not"

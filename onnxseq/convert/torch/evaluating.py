@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 import random
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
@@ -14,8 +14,11 @@ import torch
 from torch.nn.utils import rnn
 from torch.overrides import TorchFunctionMode
 
-from onnxseq.convert.torch import internals
+from onnxseq.convert.torch import internals, user_code
+from onnxseq.convert.torch.arguments import INSTEAD_OF_NESTED
 from onnxseq.errors import Error
+
+_LARGEST_FILE = 2**31  # bytes, in protobuf
 
 
 def as_float32_on_cpu(module: torch.nn.Module) -> torch.nn.Module:
@@ -27,11 +30,40 @@ def as_float32_on_cpu(module: torch.nn.Module) -> torch.nn.Module:
     types = {weight.dtype for weight in module.parameters()}
     if types & {torch.float16, torch.bfloat16}:
         raise Error(f"cannot export {name}: expected float32 weights. Call .float() on it first")
+    if torch.float64 not in types and all(x.device.type == "cpu" for x in tensors):
+        _refuse_too_large(name, module.buffers())  # These are copied. `Screening` weighs the rest.
+        return module
+    _refuse_too_large(name, tensors)
     if torch.float64 in types:
         warnings.warn(f"{name} has float64 weights, which are exported as float32", stacklevel=5)
-    elif all(x.device.type == "cpu" for x in tensors):
-        return module
     return copy.deepcopy(module).cpu().float()
+
+
+class Screening(TorchFunctionMode):
+    """Stops a run of the module as soon as it shows that there can be no file."""
+
+    def __init__(self, module: torch.nn.Module) -> None:
+        super().__init__()
+        self.name = type(module).__name__
+        self.unused = {id(x): x for x in (*module.parameters(), *module.buffers())}
+        self.used: list[torch.Tensor] = []  # Only these are stored.
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        given = internals.tree_leaves((args, kwargs))
+        if weights := [self.unused.pop(id(x)) for x in given if id(x) in self.unused]:
+            self.used += weights
+            _refuse_too_large(self.name, self.used)
+        result = func(*args, **kwargs or {})
+        if any(isinstance(x, torch.Tensor) and x.is_nested for x in (result, *given)):
+            place = user_code.current_line() or "it"
+            raise Error(f"cannot export {self.name}: {place} makes {INSTEAD_OF_NESTED}")
+        return result
+
+
+def _refuse_too_large(name: str, weights: Iterable[torch.Tensor]) -> None:
+    size = sum(x.numel() * (4 if x.is_floating_point() else x.element_size()) for x in weights)
+    if size >= _LARGEST_FILE:
+        raise Error(f"cannot export {name}: its weights exceed the 2 GiB that fit in one ONNX file")
 
 
 @contextmanager

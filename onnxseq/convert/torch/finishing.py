@@ -2,49 +2,72 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection
 from importlib.metadata import version
 from typing import Any
 
 import onnx
 import onnx_ir as ir
+import torch
 from onnx_ir.passes import common as passes
 from onnx_ir.traversal import RecursiveGraphIterator
 from onnxscript.optimizer import fold_constants
 
+from onnxseq.analysis.axes import Axes
+from onnxseq.convert.torch import internals
 from onnxseq.convert.torch.arguments import Call
-from onnxseq.convert.torch.axes import Axes
 from onnxseq.convert.torch.lowering import lower_placeholders
 from onnxseq.convert.torch.trace import WEIGHT_PREFIX, Trace
 from onnxseq.convert.torch.unpadding import widen_packed_stretches
-from onnxseq.graph.building import IR_VERSION, TO_THE_END, Op, dims
+from onnxseq.graph.building import FLOAT, IR_VERSION, TO_THE_END, constant, dims
 from onnxseq.graph.checks import checked_lengths, failed_check
-from onnxseq.graph.emit import new_builder, tidy
-from onnxseq.model.signature import leaves, to_metadata
+from onnxseq.graph.emit import tidy
+from onnxseq.model.editor import editing
+from onnxseq.model.nodes import LEARNED, kind, operands
+from onnxseq.model.protos import check_size
+from onnxseq.model.signature import to_metadata
 
 
-def finish(traced: Trace, call: Call, axes: Axes, state: Collection[str]) -> onnx.ModelProto:
-    """`state` names the module's weights."""
-    model, graph = traced.model, traced.model.graph
+def finish(
+    model: ir.Model, traced: Trace, call: Call, axes: Axes, module: torch.nn.Module
+) -> onnx.ModelProto:
+    graph, learned = model.graph, dict(module.named_parameters(remove_duplicate=False))
+    state = {*learned, *module.state_dict()}
     weights = list(graph.initializers.values())
     names = [str(weight.name).removeprefix(WEIGHT_PREFIX) for weight in weights]
     ir.convenience.rename_values(weights, names)
+    _zero_shut_queries(model)
     _simplify(model, {weight for weight in weights if weight.name in state})
-    op = new_builder(graph)
-    widen_packed_stretches(op, graph)
-    lower_placeholders(op, model)
-    _check_ragged_inputs(op, graph, call)
+    check_size(sum(w.const_value.nbytes for w in graph.initializers.values() if w.const_value))
+    widen_packed_stretches(model)
+    lower_placeholders(model)
+    _check_ragged_inputs(model, call)
     passes.OutputFixPass()(model)
-    _name_values(graph, [n for port in leaves(call.tree) for n in port.names], traced.output_names)
+    _name_values(graph, list(call.example), traced.output_names)
     _name_sizes(graph, call, axes)
     tidy(model)
     _forget_source(model)
+    for weight in (weight for weight in weights if weight.name in learned):
+        if weight.const_value is not None and weight.const_value.size == 1:
+            weight.const_value.metadata_props[LEARNED] = "1"
     model.metadata_props.update(
         to_metadata(call.tree, traced.outputs, not axes.batch, {}, foreign=True)
     )
     model.ir_version, graph.name = IR_VERSION, "onnxseq"
     model.producer_name, model.producer_version = "onnxseq", version("onnxseq")
     return ir.to_proto(model)
+
+
+def _zero_shut_queries(model: ir.Model) -> None:
+    """Under a mask of -inf, PyTorch's attention gives zeros where the exporter's gives NaN."""
+    for node in [node for node in model.graph if kind(node) == "Softmax"]:
+        weights, uses = node.outputs[0], list(node.outputs[0].uses())
+        is_masked = kind(operands(node, 1)[0].producer()) == "Add"
+        is_bare = all(kind(user) != "IsNaN" for user, _ in uses)
+        if is_masked and is_bare and internals.is_from(node, "scaled_dot_product_attention"):
+            with editing(model, "shut", before=weights.consumers()[0]) as op:
+                mended = op.Where(op.IsNaN(weights), constant(op, 0, FLOAT), weights)
+            for user, position in uses:
+                user.replace_input_with(position, mended)
 
 
 def _simplify(model: ir.Model, weights: set[ir.Value]) -> None:
@@ -75,11 +98,7 @@ def _drop_whole_slices(graph: ir.Graph) -> None:
     for node in graph:
         if node.op_type == "Slice" and len(node.inputs) == 5:
             x, start, end, _, step = node.inputs
-            if x is not None and (_number(start), _number(end), _number(step)) == (
-                0,
-                TO_THE_END,
-                1,
-            ):
+            if x is not None and [*map(_number, (start, end, step))] == [0, TO_THE_END, 1]:
                 node.outputs[0].replace_all_uses_with(x, replace_graph_outputs=True)
 
 
@@ -88,19 +107,17 @@ def _number(value: ir.Value | None) -> int | None:
     return int(tensor.numpy().item()) if tensor is not None and tensor.size == 1 else None
 
 
-def _check_ragged_inputs(op: Op, graph: ir.Graph, call: Call) -> None:
-    inputs = iter(graph.inputs)
-    for given in call.inputs:
-        values = next(inputs)
-        if given.ragged:
-            lengths = next(inputs)
-            uses = list(lengths.uses())
+def _check_ragged_inputs(model: ir.Model, call: Call) -> None:
+    inputs = dict(zip(call.example, model.graph.inputs, strict=True))
+    with editing(model, "lengths") as op:
+        for port in (port for port in call.ports if port.ragged):
+            uses = list(inputs[port.lengths].uses())
             # Our operators check their lengths themselves.
             if not all(node.domain for node, _ in uses):
-                checked = checked_lengths(op, values, lengths, f"input {given.name}")
+                values, lengths = (inputs[name] for name in port.names)
+                checked = checked_lengths(op, values, lengths, f"input {port.name}")
                 for node, position in uses:
                     node.replace_input_with(position, checked)
-    graph.sort()
 
 
 def _name_values(graph: ir.Graph, inputs: list[str], outputs: list[str]) -> None:
@@ -121,11 +138,11 @@ def _name_sizes(graph: ir.Graph, call: Call, axes: Axes) -> None:
     """Linked axes share a name, and sizes that are derived from them have none."""
     symbols, inputs = axes.symbols(), iter(graph.inputs)
     declared: dict[ir.Value, list[str | None]] = {}
-    for i, given in enumerate(call.inputs):
+    for i, port in enumerate(call.ports):
         value = next(inputs)
-        own = [symbols.get((i, axis)) for axis in range(len(dims(value)) + given.ragged)]
-        declared[value] = [f"{given.name}_total", *own[2:]] if given.ragged else own
-        if given.ragged:
+        own = [symbols.get((i, axis)) for axis in range(len(dims(value)) + port.ragged)]
+        declared[value] = [f"{port.name}_total", *own[2:]] if port.ragged else own
+        if port.ragged:
             declared[next(inputs)] = own[:1]
     names = {
         str(size): name

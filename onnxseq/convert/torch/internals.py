@@ -2,24 +2,55 @@
 
 from __future__ import annotations
 
+import functools
+import sys
 import threading
 import types
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
+import onnx_ir as ir
 import sympy  # type: ignore[import-untyped]
 import torch
 from torch._subclasses import FakeTensor
-from torch.fx.experimental import symbolic_shapes
+from torch.fx.experimental import _config, symbolic_shapes
+from torch.utils import _pytree
 
+from onnxseq.convert.torch.formulas import Term, formula
 from onnxseq.errors import Error
 
 TESTED_VERSION = (2, 13)
 TracedTensor = FakeTensor  # It has a `tolist` of its own, which no TorchFunctionMode sees.
 READ_DATA = vars(torch._C.TensorBase)["data"].__get__  # what a mode sees of `tensor.data`
+tree_leaves = _pytree.tree_leaves
 _MISSING = object()
+
+# The classes of PyTorch's symbolic sizes, as our formulas.
+_RENAMED = {
+    **{name: name for name in ("Add", "Mul", "Pow", "Mod", "Min", "Max", "Abs", "And", "Or")},
+    **dict.fromkeys(("PowByNatural", "FloatPow"), "Pow"),
+    **dict.fromkeys(("IntTrueDiv", "FloatTrueDiv"), "Div"),
+    "PythonMod": "Mod",
+    "Equality": "Equal",
+    "LessThan": "LessOrEqual",
+    "GreaterThan": "GreaterOrEqual",
+    "StrictLessThan": "Less",
+    "StrictGreaterThan": "Greater",
+    "FloorToInt": "Floor",
+    "CeilToInt": "Ceil",
+    "RoundToInt": "Round",
+    "OpaqueUnaryFn_sqrt": "Sqrt",
+}
+_COMPOSED: dict[str, Callable[..., Term]] = {
+    "Unequality": lambda a, b: formula("Not", formula("Equal", a, b)),
+    "FloorDiv": lambda a, b: formula("Floor", formula("Div", a, b)),
+    "CleanDiv": lambda a, b: formula("Div", a, b),
+    "ToFloat": lambda a: a,
+    "TruncToInt": lambda a: formula("Mul", formula("Sign", a), formula("Floor", formula("Abs", a))),
+}
+_SYMBOLIC = ("torch.fx.experimental.", __name__)  # the modules that pass a question about sizes on
 
 
 def check_version() -> None:
@@ -77,29 +108,49 @@ def _forward(*args: Any, _target: Any, **kwargs: Any) -> Any:
 
 @dataclass(frozen=True)
 class Assumption:
-    """What the trace took to be true of the inputs' sizes, each known by its traced value."""
+    """What the trace took to be true of the inputs' sizes."""
 
-    condition: Any
-    symbols: Mapping[Any, int]
-    place: str | None
-    freezes: bool
+    condition: Term
+    opposite: Term
+    #: Who asked: the module's code, a PyTorch operator, or one's check that raises otherwise.
+    origin: Literal["module", "operator", "check"]
+    place: str | None = None
+    is_implied: bool = False  # by earlier ones
+    freezes: bool = False  # It leaves a size only one value.
+    is_number: bool = False  # Python needed a size's value, not only a comparison.
+    is_per_sequence: bool = False
 
-    def holds(self, sizes: Mapping[int, int]) -> bool:
-        values = {symbol: sizes.get(traced, traced) for symbol, traced in self.symbols.items()}
-        try:
-            return bool(self.condition.subs(values))
-        except (TypeError, ZeroDivisionError):
-            return True
 
-    def numbers(self) -> set[int]:
-        return {abs(int(atom)) for atom in self.condition.atoms() if atom.is_Integer}
+def size_oblivious(is_on: bool) -> Any:
+    """A context in which PyTorch takes no size to be at least 2, and slices of any size clamp."""
+    return _config.patch(backed_size_oblivious=is_on)  # type: ignore[attr-defined]
+
+
+def symbol_of(size: Any) -> Any:
+    return size.node.expr if isinstance(size, torch.SymInt) else None
+
+
+def term_of(size: Any, names: Mapping[Any, str]) -> Term:
+    """A symbolic size, or a condition on some, as a formula in which symbols have these names."""
+    expression = size.node.expr if isinstance(size, torch.SymInt) else size
+    if expression.is_Symbol:
+        return names.get(expression, str(expression))
+    if expression.is_Atom:
+        return float(bool(expression) if expression.is_Boolean else expression)
+    kind, operands = type(expression).__name__, [term_of(x, names) for x in expression.args]
+    if kind in _COMPOSED:
+        return _COMPOSED[kind](*operands)
+    operator = _RENAMED.get(kind, kind)
+    if len(operands) == 1:
+        return formula(operator, *operands)
+    return functools.reduce(functools.partial(formula, operator), operands)
 
 
 @contextmanager
 def watching_assumptions(
-    locate: Callable[[], str | None],
+    names: Mapping[Any, str],
     report: Callable[[Assumption], None],
-    decide: Callable[[Any], bool | None],
+    decide: Callable[[Any], bool | None] = lambda _: None,
 ) -> Iterator[None]:
     """`decide` may settle a condition on tensors' values, at which PyTorch would give up."""
     evaluate, thread = symbolic_shapes.ShapeEnv.evaluate_expr, threading.get_ident()
@@ -107,35 +158,53 @@ def watching_assumptions(
     def watched(self: Any, expression: Any, *args: Any, **kwargs: Any) -> Any:
         if threading.get_ident() != thread:
             return evaluate(self, expression, *args, **kwargs)
-        known = len(self.guards)
+        known, is_condition = len(self.guards), expression.is_Relational or expression.is_Boolean
         try:
             result = evaluate(self, expression, *args, **kwargs)
         except symbolic_shapes.GuardOnDataDependentSymNode:
-            is_condition = expression.is_Relational or expression.is_Boolean
             if not is_condition or (outcome := decide(expression)) is None:
                 raise
             return sympy.true if outcome else sympy.false
-        for guard in self.guards[known:]:
-            traced, symbols = self.backed_var_to_val, guard.expr.free_symbols
-            if all(symbol in traced for symbol in symbols):
+        origin, conditions = _origin(), [guard.expr for guard in self.guards[known:]]
+        # What an operator assumed for its strides may settle the module's own question.
+        if is_implied := origin == "module" and is_condition and not conditions:
+            conditions = [expression if result else sympy.Not(expression)]
+        for condition in conditions:
+            if (symbols := condition.free_symbols) and symbols <= names.keys():
+                both = term_of(condition, names), term_of(sympy.Not(condition), names)
                 freezes = any(self.replace(symbol).is_number for symbol in symbols)
-                values = {symbol: int(traced[symbol]) for symbol in symbols}
-                report(Assumption(guard.expr, values, locate(), freezes))
+                report(Assumption(*both, origin, None, is_implied, freezes, not is_condition))
         return result
 
     with replaced(symbolic_shapes.ShapeEnv, "evaluate_expr", watched):
         yield
 
 
-def outcome_if_shorter(condition: Any, sizes: Sequence[Any]) -> bool | None:
-    """If `condition` compares one of `sizes` with an input's size, its value when ours is less."""
-    if not (condition.is_Relational and condition.lhs.is_Symbol and condition.rhs.is_Symbol):
-        return None
-    for node in (size.node for size in sizes if isinstance(size, torch.SymInt)):
-        others = condition.free_symbols - {node.expr}
-        if len(others) == 1 and (other := others.pop()) in node.shape_env.backed_var_to_val:
-            return bool(condition.subs({node.expr: 1, other: 2}))
+def _origin() -> Literal["module", "operator", "check"]:
+    frame: Any = sys._getframe(1)
+    while (name := frame.f_globals.get("__name__", "")) == "torch" or name.startswith(_SYMBOLIC):
+        if frame.f_code.co_name == "expect_true":
+            return "check"
+        frame = frame.f_back
+    return "operator" if name.startswith(("torch.", "onnxscript.")) else "module"
+
+
+def compared_sizes(condition: Any, sizes: Sequence[Any], names: Mapping[Any, str]) -> Any:
+    """If `condition` compares one of `sizes` with one that has a name: the symbols of the two."""
+    if condition.is_Relational and condition.lhs.is_Symbol and condition.rhs.is_Symbol:
+        for ours, other in (condition.args, condition.args[::-1]):
+            if other in names and ours in map(symbol_of, sizes):
+                return ours, other
     return None
+
+
+def is_from(node: ir.Node, function: str) -> bool:
+    """Whether the exporter made this node for a call of that one of PyTorch's functions."""
+    return f"torch.ops.aten.{function}." in node.metadata_props.get("pkg.torch.onnx.fx_node", "")
+
+
+def changes_in_place(node: torch.fx.Node) -> bool:
+    return isinstance(node.target, torch._ops.OpOverload) and node.target._schema.is_mutable
 
 
 def depends_on_data(error: BaseException) -> bool:

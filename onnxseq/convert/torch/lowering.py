@@ -10,7 +10,9 @@ import onnx_ir as ir
 
 from onnxseq.graph import checks, segments
 from onnxseq.graph.building import INT64, Op, constant, count_to, dims, shaped, size, vector
-from onnxseq.graph.emit import attach_bodies, emit
+from onnxseq.graph.emit import emit
+from onnxseq.model.editor import editing, replace
+from onnxseq.model.nodes import attribute, behind, is_used, kind
 from onnxseq.ops import rnn
 from onnxseq.ops.rnn.standard import last_outputs
 from onnxseq.ops.variable_length import FromPadded, ToPadded
@@ -22,21 +24,14 @@ _KEEP_ZEROS = {"Expand", "Reshape", "Cast", "CastLike", "Identity", "Transpose",
 _KEEP_ZEROS |= {"Squeeze", "Unsqueeze", "Tile", "Split"}
 
 
-def lower_placeholders(op: Op, model: ir.Model) -> None:
-    graph = model.graph
-    weights = _Weights(graph)
-    for node in [node for node in graph if node.domain == PLACEHOLDERS]:
-        if node.op_type == "Recurrence":
-            results = _recurrence(op, node, weights)
-        else:
-            results = _SIMPLE[node.op_type](op, *node.inputs)
-        for old, new in zip(node.outputs, results, strict=True):
-            if new is not None:
-                new.type, new.shape = old.type, old.shape
-                old.replace_all_uses_with(new, replace_graph_outputs=True)
-        graph.remove(node, safe=True)
-    graph.sort()
-    attach_bodies(model, op)
+def lower_placeholders(model: ir.Model) -> None:
+    weights = _Weights(model.graph)
+    for node in [node for node in model.graph if node.domain == PLACEHOLDERS]:
+        with editing(model, "lowered", before=node) as op:
+            if node.op_type == "Recurrence":
+                replace(op, node, _recurrence(op, node, weights))
+            else:
+                replace(op, node, _SIMPLE[node.op_type](op, *node.inputs))
 
 
 def _from_padded(op: Op, x: ir.Value, lengths: ir.Value) -> list[ir.Value]:
@@ -67,14 +62,15 @@ def _order(op: Op, lengths: ir.Value, batch_sizes: ir.Value, ranks: ir.Value) ->
 _SIMPLE: dict[str, Any] = {"FromPadded": _from_padded, "ToPadded": _to_padded, "Order": _order}
 
 
-def _recurrence(op: Op, node: ir.Node, weights: _Weights) -> list[ir.Value | None]:
+def _recurrence(op: Op, node: ir.Node, weights: _Weights) -> list[ir.Value]:
+    """The results, as far as the last that is used."""
     mode, layers, directions, given, bias = (
-        node.attributes[name].value for name in ("mode", "layers", "directions", "states", "bias")
+        attribute(node, name) for name in ("mode", "layers", "directions", "states", "bias")
     )
     y, lengths, *rest = (x for x in node.inputs if x is not None)
     # A state, given or taken, costs an LSTM its packing on the portable backend.
     states = [None if _is_zeros(state) else state for state in rest[:given]]
-    wanted = [bool(value.uses()) or value.is_graph_output() for value in node.outputs[1:]]
+    wanted = [is_used(value) for value in node.outputs[1:]]
     from_steps = mode == "LSTM" and not wanted[1] and all(state is None for state in states)
     attributes: dict[str, Any] = {
         "direction": "bidirectional" if directions == 2 else "forward",
@@ -108,20 +104,16 @@ def _recurrence(op: Op, node: ir.Node, weights: _Weights) -> list[ir.Value | Non
         elif wanted[0]:
             finals.append([last_outputs(op, operator, y, lengths)])
     joined = [op.Concat(*parts, axis=0) for parts in zip(*finals, strict=True)]
-    return [y, *joined, *[None] * (len(wanted) - len(joined))]
+    return [y, *joined]
 
 
-def _is_zeros(value: ir.Value | None) -> bool:
+def _is_zeros(value: ir.Value) -> bool:
     """Whether it is made of zeros on the spot. A weight that happens to be zero may be trained."""
-    node = None if value is None else value.producer()
-    if value is None or node is None:
-        return False
-    if node.op_type == "Constant":
-        tensor = ir.convenience.get_const_tensor(value)
-        return tensor is not None and not tensor.numpy().any()
-    if node.op_type == "ConstantOfShape":
-        return "value" not in node.attributes or not node.attributes["value"].value.numpy().any()
-    return node.op_type in _KEEP_ZEROS and _is_zeros(node.inputs[0])
+    source = behind(value, *_KEEP_ZEROS)
+    if (node := source.producer()) and kind(node) == "ConstantOfShape":
+        return (fill := attribute(node, "value")) is None or not fill.numpy().any()
+    tensor = ir.convenience.get_const_tensor(source) if kind(node) == "Constant" else None
+    return tensor is not None and not tensor.numpy().any()
 
 
 class _Weights:

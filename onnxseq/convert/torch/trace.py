@@ -5,9 +5,9 @@ from __future__ import annotations
 import logging
 import re
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, redirect_stderr
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from io import StringIO
 from typing import Any
 
@@ -15,15 +15,19 @@ import onnx_ir as ir
 import torch
 from torch.overrides import TorchFunctionMode
 
-from onnxseq.convert.torch import internals, user_code
+from onnxseq.analysis.axes import Axes
+from onnxseq.analysis.examples import Sizes
+from onnxseq.convert.torch import formulas, internals, user_code
 from onnxseq.convert.torch.arguments import Call, Names, read_result
-from onnxseq.convert.torch.axes import Axes
+from onnxseq.convert.torch.formulas import Formula, formula
 from onnxseq.convert.torch.internals import Assumption
+from onnxseq.convert.torch.limits import each_name, size_name, sizes_of
 from onnxseq.convert.torch.packed import Sequences
 from onnxseq.convert.torch.python_values import symbolic_values
 from onnxseq.errors import Error
 from onnxseq.graph.building import OPSET
 from onnxseq.model.signature import Tree
+from onnxseq.runtime.feeds import Feeds
 
 WEIGHT_PREFIX = "module."
 _INSTEAD_OF_LOOPS = (
@@ -35,51 +39,80 @@ _INSTEAD_OF_LOOPS = (
 
 @dataclass
 class Trace:
-    model: ir.Model = field(init=False)
+    program: torch.export.ExportedProgram = field(init=False)
     outputs: Tree = ()
     output_names: list[str] = field(default_factory=list)
+    names: dict[Any, str] = field(default_factory=dict)  # of the symbols of the inputs' sizes
     assumptions: list[Assumption] = field(default_factory=list)
     calls: dict[str, str | None] = field(default_factory=dict)  # each function's first line
     branches: list[str] = field(default_factory=list)  # lines that ask for the longest sequence
+    ties: dict[str, str] = field(default_factory=dict)  # the size that those compare it with
     loops: list[str] = field(default_factory=list)  # lines that go through a list of sequences
 
 
-def trace(
-    module: torch.nn.Module, call: Call, axes: Axes, namespaces: Sequence[dict[str, Any]]
-) -> Trace:
-    tensors, shapes, symbols = [], [], axes.symbols()
-    for i, value in enumerate(axes.sample(axes.sizes)):
-        free = {axis: torch.export.Dim.DYNAMIC for k, axis in symbols if k == i and axis >= 0}
-        if isinstance(value, list):
-            tensors += [torch.cat(value), torch.tensor([len(sequence) for sequence in value])]
-            steps = {max(axis - 1, 0): dim for axis, dim in free.items()}
-            shapes += [steps, {0: free[0]} if 0 in free else {}]
-        else:
-            tensors.append(value)
-            shapes.append(free)
-    name, validations = type(module).__name__, _Validations()
-    with _quiet():
+class Tracer:
+    def __init__(
+        self,
+        module: torch.nn.Module,
+        call: Call,
+        axes: Axes,
+        namespaces: Sequence[dict[str, Any]],
+        reset: Callable[[], None],
+    ) -> None:
+        self.module, self.call, self.axes, self.namespaces = module, call, axes, namespaces
+        self._reset, self._is_oblivious = reset, True
+
+    def trace(self, other: Sizes | None = None, is_full: bool = False) -> Trace:
+        """At the usual sizes, or at `other` ones, which the module may then take to be fixed.
+
+        Where it asks whether the longest sequence fills its axis, the answer is `is_full`.
+        """
+        feeds, validations = self.axes.sample(other or self.axes.sizes), _Validations()
+        tensors = tuple(torch.tensor(array) for array in feeds.values())
+        shapes = self._dynamic(torch.export.Dim.AUTO if other else torch.export.Dim.DYNAMIC)
         while True:
-            result = Trace()
-            traced = _Traced(module, _flat_forward(call, namespaces, result, validations))
+            attempt = _Attempt(self, validations, is_main=other is None, is_full=is_full)
             try:
-                program = torch.export.export(
-                    traced, tuple(tensors), dynamic_shapes=(tuple(shapes),), strict=False
-                )
-                _refuse_frozen(result.assumptions)
-                break
+                with _quiet(), internals.size_oblivious(self._is_oblivious), attempt.watching():
+                    attempt.trace.program = torch.export.export(
+                        _Traced(self.module, attempt.forward),
+                        tensors,
+                        dynamic_shapes=(shapes,),
+                        strict=False,
+                    )
+                attempt.finish(feeds)
+                return attempt.trace
             except Exception as error:
-                if not (user_code.raised(error) and validations.try_other()):
-                    raise Error(f"cannot export {name}: {_explain(error, result)}") from error
+                if user_code.raised(error) and validations.try_other():
+                    continue
+                # Knowing that no size is 0 or 1, PyTorch can work out more shapes.
+                if other or attempt.frozen or not self._is_oblivious:
+                    raise attempt.frozen or Error(_explain(error)) from error
+                self._is_oblivious, validations = False, _Validations()
+            finally:
+                self._reset()
+
+    def translate(self, trace: Trace) -> ir.Model:
+        """PyTorch rewrites some operators first, and may assume more for that."""
+        trace.program.example_inputs = None  # Or it tests its assumptions, which narrows them.
         try:
-            exported = torch.onnx.export(
-                program, opset_version=OPSET, optimize=False, verbose=False
-            )
+            with _quiet(), internals.watching_assumptions(trace.names, trace.assumptions.append):
+                exported = torch.onnx.export(
+                    trace.program, opset_version=OPSET, optimize=False, verbose=False
+                )
         except Exception as error:
-            raise Error(f"cannot export {name}: {_untranslated(error, result)}") from error
-    assert exported is not None
-    result.model = exported.model
-    return result
+            raise Error(_untranslated(error, trace)) from error
+        assert exported is not None
+        return exported.model
+
+    def _dynamic(self, dim: Any) -> tuple[dict[int, Any], ...]:
+        shapes = []
+        for i, port in enumerate(self.call.ports):
+            free = [axis for k, axis in self.axes.symbols() if k == i and axis >= 0]
+            shapes.append({max(axis - port.ragged, 0): dim for axis in free})
+            if port.ragged:
+                shapes.append({0: dim} if 0 in free else {})
+        return tuple(shapes)
 
 
 class _Traced(torch.nn.Module):
@@ -124,73 +157,106 @@ class _Validations:
         return bool(self.outcomes)
 
 
-def _flat_forward(
-    call: Call, namespaces: Sequence[dict[str, Any]], result: Trace, validations: _Validations
-) -> Any:
-    class Watched(list[torch.Tensor]):
-        def __iter__(self) -> Iterator[torch.Tensor]:
-            result.loops += filter(None, [user_code.calling_line()])
-            return super().__iter__()
+class _Attempt:
+    """One run of the module on symbolic sizes."""
 
-        def __getitem__(self, index: Any) -> Any:
-            result.loops += filter(None, [user_code.calling_line()])
-            return super().__getitem__(index)
+    def __init__(
+        self, tracer: Tracer, validations: _Validations, *, is_main: bool, is_full: bool
+    ) -> None:
+        self.tracer, self.validations = tracer, validations
+        self.is_main, self.is_full = is_main, is_full
+        self.trace, self.sequences = Trace(), Sequences()
+        self.frozen: Error | None = None  # kept, since PyTorch may wrap or swallow it
+        # A list of sequences is traced as one, so what seems the size of each is their total.
+        ragged = (port for port in tracer.call.ports if port.ragged)
+        self.each = {size_name(port.name, 0): each_name(port.lengths) for port in ragged}
 
-    def note(assumption: Assumption) -> None:
-        result.assumptions.append(assumption)
-        _refuse_frozen([assumption])  # at once, since unrolling a loop is slow
+    def watching(self) -> Any:
+        return internals.watching_assumptions(self.trace.names, self._note, self._decide)
 
-    def decide(condition: Any, sequences: Sequences) -> bool | None:
-        if user_code.in_validation():
-            return validations.next_outcome()
-        # Padding again up to the input's length also works where nothing is missing. The cases
-        # have batches of both kinds, in case the branch does something else.
-        outcome = internals.outcome_if_shorter(condition, sequences.longest)
-        if outcome is not None:
-            result.branches += filter(None, [user_code.current_line()])
-        return outcome
-
-    def forward(module: torch.nn.Module, tensors: Sequence[torch.Tensor]) -> Any:
-        sequences, flat, arguments = Sequences(), (x.clone() for x in tensors), []
+    def forward(self, module: torch.nn.Module, tensors: Sequence[torch.Tensor]) -> Any:
+        call, trace, sequences = self.tracer.call, self.trace, self.sequences
+        for name, x in zip(call.example, tensors, strict=True):
+            for axis, size in enumerate(x.shape):
+                trace.names.setdefault(internals.symbol_of(size), size_name(name, axis))
+        flat, arguments = (x.clone() for x in tensors), []
         for given in call.inputs:
             argument: Any = next(flat)
-            if given.ragged:
-                argument = Watched(sequences.as_list(argument, next(flat)))
+            if given.port.ragged:
+                argument = _watched(sequences.as_list(argument, next(flat)), trace.loops)
             if given.form.startswith("packed"):
                 argument = sequences.pack_sequence(argument, given.form == "packed sorted")
             arguments.append(argument)
         with (
             sequences.standing_in(),
-            symbolic_values(sequences, namespaces),
-            _FirstCalls(result.calls),
-            internals.watching_assumptions(
-                user_code.current_line, note, lambda c: decide(c, sequences)
-            ),
+            symbolic_values(sequences, self.tracer.namespaces),
+            _FirstCalls(trace.calls),
         ):
             returned = call.apply(module, arguments)
-        result.outputs, named = read_result(returned, Names(call.names.taken), sequences.as_batch)
+        trace.outputs, named = read_result(returned, Names(call.names.taken), sequences.as_batch)
         if not named:
             raise Error("it returns no tensor")
-        result.output_names = list(named)
+        trace.output_names = list(named)
         return tuple(named.values())
 
-    return forward
+    def finish(self, feeds: Feeds) -> None:
+        """`min(len(s), 500)` asks nothing of the trace, and yet is wrong for a larger total."""
+        if self.frozen:
+            raise self.frozen
+        nodes, sizes = self.trace.program.graph.nodes if self.trace.loops else (), sizes_of(feeds)
+        for node in (n for n in nodes if n.target in (torch.sym_min, torch.sym_max)):
+            term = internals.term_of(node.meta["val"], self.trace.names)
+            names = formulas.names_in(term)
+            if isinstance(term, Formula) and names & self.each.keys() and names <= sizes.keys():
+                a, b = sorted(term.operands, key=lambda x: float(formulas.evaluate(x, sizes)))
+                both = formula("LessOrEqual", a, b), formula("Greater", a, b)
+                self._note(Assumption(*both, "module", self.trace.loops[0]))
 
-
-def _refuse_frozen(assumptions: Sequence[Assumption]) -> None:
-    for assumption in assumptions:
-        if assumption.freezes:
-            raise Error(
-                f"{assumption.place or 'it'} needs a batch size or length as a Python number, so "
-                f"the model would be right for one size only. {_INSTEAD_OF_LOOPS}"
+    def _note(self, assumption: Assumption) -> None:
+        place = assumption.place or user_code.current_line()
+        if assumption.freezes and (self.is_main or assumption.is_number):
+            self.frozen = self.frozen or Error(
+                f"{place or 'it'} needs a batch size or length as a Python number, so the model "
+                f"would be right for one size only. {_INSTEAD_OF_LOOPS}"
             )
+            raise self.frozen  # at once, since unrolling a loop is slow
+        assumption = replace(assumption, place=place)
+        each = formulas.renamed(assumption.condition, self.each)
+        if not self.trace.loops or assumption.origin != "module" or each == assumption.condition:
+            self.trace.assumptions.append(assumption)
+        elif not user_code.in_validation():
+            total = replace(assumption, is_per_sequence=True)
+            self.trace.assumptions += [replace(total, condition=each), total]
+
+    def _decide(self, condition: Any) -> bool | None:
+        if user_code.in_validation():
+            return self.validations.next_outcome()
+        # Padding again up to the input's length also works where nothing is missing.
+        pair = internals.compared_sizes(condition, self.sequences.longest, self.trace.names)
+        if pair is None:
+            return None
+        longest, axis = pair
+        self.trace.branches += filter(None, [user_code.current_line()])
+        self.trace.ties[str(longest)] = self.trace.names[axis]
+        return bool(condition.subs({longest: 2 if self.is_full else 1, axis: 2}))
 
 
-def _explain(error: Exception, result: Trace) -> str:
-    try:
-        _refuse_frozen(result.assumptions)  # PyTorch may have wrapped or swallowed it.
-    except Error as frozen:
-        return str(frozen)
+def _watched(sequences: list[torch.Tensor], lines: list[str]) -> list[torch.Tensor]:
+    """The same list, which notes the lines that take it apart."""
+
+    class Watched(list[torch.Tensor]):
+        def __iter__(self) -> Iterator[torch.Tensor]:
+            lines.extend(filter(None, [user_code.calling_line()]))
+            return super().__iter__()
+
+        def __getitem__(self, index: Any) -> Any:
+            lines.extend(filter(None, [user_code.calling_line()]))
+            return super().__getitem__(index)
+
+    return Watched(sequences)
+
+
+def _explain(error: Exception) -> str:
     if isinstance(error, Error):
         return str(error)
     place = user_code.line_of(error) or "it"

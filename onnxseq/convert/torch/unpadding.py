@@ -6,15 +6,17 @@ import onnx_ir as ir
 
 from onnxseq.convert.torch.lowering import PLACEHOLDERS
 from onnxseq.graph.building import Op, dims, rank, shaped
+from onnxseq.model.editor import copy_of, editing, replace
+from onnxseq.model.nodes import attribute, behind, kind
 
 
-def widen_packed_stretches(op: Op, graph: ir.Graph) -> None:
-    for node in [node for node in graph if node.domain == PLACEHOLDERS]:
-        if node.op_type == "FromPadded":
-            _embed_real_steps(op, node)
-        elif node.op_type == "ToPadded":
-            _multiply_real_steps(op, node)
-    graph.sort()
+def widen_packed_stretches(model: ir.Model) -> None:
+    for node in [node for node in model.graph if node.domain == PLACEHOLDERS]:
+        with editing(model, "widened") as op:
+            if node.op_type == "FromPadded":
+                _embed_real_steps(op, node)
+            elif node.op_type == "ToPadded":
+                _multiply_real_steps(op, node)
 
 
 def _embed_real_steps(op: Op, unpad: ir.Node) -> None:
@@ -23,15 +25,15 @@ def _embed_real_steps(op: Op, unpad: ir.Node) -> None:
     swapped = lookup is not None and _swaps_batch_and_steps(lookup)
     if lookup is not None and swapped:
         lookup = _source_of(lookup)
-    if lookup is None or lookup.op_type != "Gather" or lookup.attributes.get_int("axis"):
+    if lookup is None or kind(lookup) != "Gather" or attribute(lookup, "axis"):
         return
     table, ids = lookup.inputs
     if table is None or ids is None or ids.shape is None or ids.type is None or rank(ids) != 2:
         return
     if swapped:
         ids = _typed(op.Transpose(ids, perm=[1, 0]), ids, dims(ids)[::-1])
-    real = _typed(_again(unpad, ids), ids, dims(steps)[:1])
-    _take_over(steps, op.Gather(table, real))
+    real = _typed(copy_of(op, unpad, [ids, *unpad.inputs[1:]])[0], ids, dims(steps)[:1])
+    replace(op, unpad, [op.Gather(table, real)])
 
 
 def _multiply_real_steps(op: Op, pad: ir.Node) -> None:
@@ -47,8 +49,8 @@ def _multiply_real_steps(op: Op, pad: ir.Node) -> None:
         return
     width = dims(result)[2]
     rows = _typed(op.MatMul(steps, weight), result, [dims(steps)[0], width])
-    moved = _typed(_again(pad, rows), result, [*dims(padded)[:2], width])
-    _take_over(result, op.Transpose(moved, perm=[1, 0, 2]) if swapped else moved)
+    moved = _typed(copy_of(op, pad, [rows, *pad.inputs[1:]])[0], result, [*dims(padded)[:2], width])
+    replace(op, product, [op.Transpose(moved, perm=[1, 0, 2]) if swapped else moved])
 
 
 def _source_of(node: ir.Node) -> ir.Node | None:
@@ -56,7 +58,7 @@ def _source_of(node: ir.Node) -> ir.Node | None:
 
 
 def _swaps_batch_and_steps(node: ir.Node) -> bool:
-    return node.op_type == "Transpose" and list(node.attributes.get_ints("perm", ())) == [1, 0, 2]
+    return kind(node) == "Transpose" and list(attribute(node, "perm", ())) == [1, 0, 2]
 
 
 def _only_user(value: ir.Value) -> ir.Node | None:
@@ -64,24 +66,11 @@ def _only_user(value: ir.Value) -> ir.Node | None:
     return users[0] if len(users) == 1 and not value.is_graph_output() else None
 
 
-def _is_weight(value: ir.Value | None) -> bool:
-    node = None if value is None else value.producer()
-    if node is not None and node.op_type == "Transpose":
-        return _is_weight(node.inputs[0])
-    return value is not None and value.is_initializer() and rank(value) == 2
-
-
-def _again(node: ir.Node, x: ir.Value) -> ir.Value:
-    """The same placeholder, on `x`."""
-    copy = ir.node(node.op_type, [x, *node.inputs[1:]], domain=node.domain)
-    node.append(copy)
-    return copy.outputs[0]
+def _is_weight(value: ir.Value) -> bool:
+    stored = behind(value, "Transpose")
+    return stored.is_initializer() and rank(stored) == 2
 
 
 def _typed(value: ir.Value, like: ir.Value, shape: list[int | ir.SymbolicDim]) -> ir.Value:
     value.type = like.type
     return shaped(value, shape)
-
-
-def _take_over(old: ir.Value, new: ir.Value) -> None:
-    old.replace_all_uses_with(_typed(new, old, dims(old)), replace_graph_outputs=True)

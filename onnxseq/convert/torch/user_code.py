@@ -6,8 +6,9 @@ import ast
 import linecache
 import sys
 import traceback
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
+from functools import lru_cache
 from types import FrameType
 from typing import Any
 
@@ -40,26 +41,51 @@ def current_line() -> str | None:
 
 def calling_line() -> str | None:
     """The line that called our caller, if it is the module's."""
-    return _first_line(_running()[3:4])
+    return _first_line(_running()[2:3])
 
 
 def in_validation() -> bool:
-    """Whether the module's code is in the condition of an `assert`, or of an `if` that raises."""
-    source, line = _source()
+    """Whether the module's code is in a condition of which one outcome ends the call with an error.
+
+    That is the condition of an `assert`, or of an `if` that raises, where nothing may catch it.
+    """
+    sources = list(_sources())
+    if not sources or any(_is_caught(*source) for source in sources):
+        return False
+    source, line = sources[0]
     return any(
-        node.test.lineno <= line <= (node.test.end_lineno or 0)
+        _spans([node.test], line)
         for node in ast.walk(source)
         if isinstance(node, ast.Assert | ast.If)
-        if isinstance(node, ast.Assert)
-        or (isinstance(node.body[-1], ast.Raise) and not node.orelse)
+        if isinstance(node, ast.Assert) or (_raises(node.body) and not node.orelse)
     )
+
+
+def _is_caught(source: ast.AST, line: int) -> bool:
+    def catches(node: ast.Try | ast.With) -> bool:
+        if isinstance(node, ast.With):
+            return any("suppress(" in ast.unparse(item) for item in node.items)
+        return not all(_raises(handler.body) for handler in node.handlers)
+
+    blocks = (node for node in ast.walk(source) if isinstance(node, ast.Try | ast.With))
+    return any(_spans(block.body, line) and catches(block) for block in blocks)
+
+
+def _raises(body: Sequence[ast.stmt]) -> bool:
+    inner = (node for statement in body for node in ast.walk(statement))
+    may_leave = any(isinstance(node, ast.Return | ast.Break | ast.Continue) for node in inner)
+    return isinstance(body[-1], ast.Raise) and not may_leave
+
+
+def _spans(nodes: Sequence[ast.stmt | ast.expr], line: int) -> bool:
+    return nodes[0].lineno <= line <= (nodes[-1].end_lineno or 0)
 
 
 def in_plain_map() -> bool:
     """Whether the module's code is starting `[f(n) for n in ...]`, where `f` is arithmetic."""
-    source, line = _source()
+    source, line = next(_sources(), (ast.parse(""), 0))
     return any(
-        node.lineno <= line <= (node.end_lineno or 0)
+        _spans([node], line)
         and [(type(loop.target), loop.ifs) for loop in node.generators] == [(ast.Name, [])]
         and all(map(_is_arithmetic, ast.walk(node.elt)))
         for node in ast.walk(source)
@@ -73,19 +99,25 @@ def _is_arithmetic(node: ast.AST) -> bool:
     return not isinstance(node, ast.Subscript | ast.IfExp | ast.List | ast.Tuple | ast.Compare)
 
 
-def _source() -> tuple[ast.AST, int]:
-    """The file of the module's innermost running line, and that line."""
+def _sources() -> Iterator[tuple[ast.AST, int]]:
+    """The file and the line of each of the module's running frames, from the innermost."""
     for frame, line in _running():
         if _is_users(frame):
-            with suppress(SyntaxError):
-                return ast.parse("".join(linecache.getlines(frame.f_code.co_filename))), line
-            break
-    return ast.parse(""), 0
+            yield _parsed("".join(linecache.getlines(frame.f_code.co_filename))), line
+
+
+@lru_cache(maxsize=16)
+def _parsed(text: str) -> ast.AST:
+    with suppress(SyntaxError):
+        return ast.parse(text)
+    return ast.parse("")
 
 
 def _running() -> list[tuple[FrameType, int]]:
+    # Not from our own frame, which holds the list: that cycle would keep every frame's tensors
+    # alive, and PyTorch then takes a traced one for a constant.
     frames: list[tuple[FrameType, int]] = []
-    for frame, line in traceback.walk_stack(sys._getframe()):
+    for frame, line in traceback.walk_stack(sys._getframe(1)):
         if frame.f_globals.get("__name__") == "onnxseq.convert.torch.arguments":
             return frames  # Beyond it lies the caller of `export`.
         frames.append((frame, line))

@@ -146,19 +146,8 @@ class LSTMInt8(_Int8Recurrence):
         initial_c: Array | None = None,
         P: Array | None = None,
     ) -> Any:
-        return self._run(
-            reference.lstm_transition,
-            x,
-            lengths,
-            W,
-            R,
-            W_scale,
-            R_scale,
-            B,
-            initial_h,
-            initial_c,
-            P,
-        )
+        transition = reference.lstm_transition
+        return self._run(transition, x, lengths, W, R, W_scale, R_scale, B, initial_h, initial_c, P)
 
 
 @operator("onnxseq.rnn")

@@ -64,7 +64,7 @@ class FoundAttention(Packable):
                 shut = shut | keys[:, None, None]
             elif how in ("add", "fill if", "fill unless"):
                 shut = shut | (array <= SHUT if how == "add" else array == (how == "fill if"))
-        return shut.all((1, 2))
+        return np.asarray(shut.all((1, 2)))
 
 
 def operand(facts: Facts, value: ir.Value, steps: Size) -> ir.Value:

@@ -35,7 +35,7 @@ class _Recurrent(OpRun):
 
     default_activations: tuple[str, ...]
 
-    def step(
+    def transition(
         self, f: list[Activation], x: Array, R: Array, Rb: Array, P: Array, h: Array, c: Array
     ) -> tuple[Array, Array]:
         """One step of a batch. `x` is the input's share of the gates."""
@@ -62,7 +62,7 @@ class _Recurrent(OpRun):
             reverse = d == 1 or attributes["direction"] == "reverse"
             for t in reversed(range(steps)) if reverse else range(steps):
                 live = t < lengths
-                h[d, live], c[d, live] = self.step(
+                h[d, live], c[d, live] = self.transition(
                     activations[d],
                     from_input[t, live],
                     R[d],
@@ -102,7 +102,7 @@ class _Recurrent(OpRun):
 class LSTM(_Recurrent):
     default_activations = ("sigmoid", "tanh", "tanh")
 
-    def step(
+    def transition(
         self, f: list[Activation], x: Array, R: Array, Rb: Array, P: Array, h: Array, c: Array
     ) -> tuple[Array, Array]:
         i, o, forget, g = np.split(x + h @ R.T + Rb, 4, axis=1)
@@ -118,7 +118,7 @@ class LSTM(_Recurrent):
 class GRU(_Recurrent):
     default_activations = ("sigmoid", "tanh")
 
-    def step(
+    def transition(
         self, f: list[Activation], x: Array, R: Array, Rb: Array, P: Array, h: Array, c: Array
     ) -> tuple[Array, Array]:
         (xz, xr, xn), (hz, hr, hn) = np.split(x, 3, axis=1), np.split(h @ R.T + Rb, 3, axis=1)
@@ -133,7 +133,7 @@ class GRU(_Recurrent):
 class RNN(_Recurrent):
     default_activations = ("tanh",)
 
-    def step(
+    def transition(
         self, f: list[Activation], x: Array, R: Array, Rb: Array, P: Array, h: Array, c: Array
     ) -> tuple[Array, Array]:
         return f[0](self._clipped(x + h @ R.T + Rb)), c

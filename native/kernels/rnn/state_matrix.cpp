@@ -1,4 +1,4 @@
-#include "kernels/state_matrix.h"
+#include "kernels/rnn/state_matrix.h"
 
 #include <algorithm>
 

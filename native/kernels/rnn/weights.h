@@ -3,7 +3,7 @@
 
 #include <vector>
 
-#include "kernels/state_matrix.h"
+#include "kernels/rnn/state_matrix.h"
 
 namespace onnxseq {
 

@@ -1,4 +1,4 @@
-#include "kernels/attention.h"
+#include "kernels/attention/attention.h"
 
 #include <algorithm>
 #include <atomic>
@@ -6,7 +6,7 @@
 #include <limits>
 #include <vector>
 
-#include "kernels/matrix.h"
+#include "kernels/gemm/matrix.h"
 
 namespace onnxseq {
 namespace {

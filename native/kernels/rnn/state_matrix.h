@@ -9,7 +9,7 @@
 // A whole product sums the same two parts apart, so both ways give the same bits.
 #pragma once
 
-#include "kernels/matrix.h"
+#include "kernels/gemm/matrix.h"
 
 namespace onnxseq {
 

@@ -1,45 +1,66 @@
-"""Finds which axes of the inputs may vary, and which must vary together, by running the module."""
+"""Finds which axes of the inputs may vary, and which must vary together, by running a model."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import chain, combinations, count, islice
 from typing import Any
 
 import numpy as np
 
-from onnxseq.convert.torch.arguments import Input, Value
-from onnxseq.convert.torch.samples import LONGEST, Sampler, Sizes, Slot, Style
+from onnxseq.analysis.examples import LONGEST, Example, Sizes, Slot, Style
+from onnxseq.analysis.roles import Role
+from onnxseq.model.signature import Port
+from onnxseq.runtime.feeds import Feeds
 
-Run = Callable[[Sequence[Value]], Any]
+Run = Callable[[Feeds], Any]  # gives arrays in lists, or raises
 Group = tuple[Slot, ...]
 _MOST_SUBSETS = 300
 
 
 @dataclass(frozen=True)
 class Axes:
-    sampler: Sampler
+    example: Example
     groups: list[Group]  # of axes that always have one size
     batch: Group
-    sizes: Sizes  # at which the module runs: a different one for each group, and none under 2
+    sizes: Sizes  # at which the model runs: a different one for each group, and none under 2
 
-    def sample(self, sizes: Sizes, style: Style = "full", seed: int = 0) -> list[Value]:
-        steps = [slot for group in self.groups if group != self.batch for slot in group]
-        return self.sampler.sample(sizes, style, self.batch, steps, seed)
+    @property
+    def steps(self) -> list[Group]:
+        return [group for group in self.groups if group != self.batch and not _only_lengths(group)]
+
+    def sample(self, sizes: Sizes, style: Style = "full", seed: int = 0) -> Feeds:
+        if self.steps and sizes != self.sizes:
+            # Lengths that were short of their axis in the example are tied to none.
+            for group in filter(_only_lengths, self.groups):
+                sizes = resized(sizes, group, min(sizes[steps[0]] for steps in self.steps))
+        padded = [slot for group in self.groups if group != self.batch for slot in group]
+        return self.example.resized(sizes, style, self.batch, padded, seed)
 
     def symbols(self) -> dict[Slot, str]:
         """A name for each axis that varies."""
-        others = [g for g in self.groups if g != self.batch and not only_lengths(g)]
         names = dict.fromkeys(self.batch, "batch")
-        for group in others:
+        for group in self.steps:
             index, axis = next(slot for slot in group if slot[1] != LONGEST)
-            name = f"{self.sampler.inputs[index].name}_steps" if others[1:] else "steps"
+            name = f"{self.example.ports[index].name}_steps" if self.steps[1:] else "steps"
             names |= dict.fromkeys(group, f"{name}{axis}" if name in names.values() else name)
         return names
 
+    def markers(self) -> list[Role]:
+        """The roles of the inputs that mark the padding, and have only a batch and steps."""
+        symbols, found = self.symbols(), []
+        for i, role in enumerate(self.example.roles):
+            sizes = self.example.feeds[role.port.name].shape
+            shape = tuple(symbols.get((i, axis), size) for axis, size in enumerate(sizes))
+            grid = [size for size in shape if size != 1]
+            if role.padding is not None and "batch" in grid and len(grid) == 2 and shape[0] != 1:
+                port = replace(role.port, shape=shape)
+                found.append(replace(role, port=port, batch_axis=shape.index("batch")))
+        return found
 
-def only_lengths(group: Group) -> bool:
+
+def _only_lengths(group: Group) -> bool:
     return all(axis == LONGEST for _, axis in group)
 
 
@@ -47,10 +68,10 @@ def resized(sizes: Sizes, slots: Sequence[Slot], size: int) -> Sizes:
     return {**sizes, **dict.fromkeys(slots, size)}
 
 
-def find_axes(run: Run, inputs: Sequence[Input]) -> Axes:
-    search = _Search(run, Sampler(inputs))
+def find_axes(run: Run, ports: Sequence[Port], feeds: Feeds) -> Axes:
+    search = _Search(run, Example(ports, feeds))
     if not search.works(search.sizes):
-        search = _Search(run, Sampler(inputs, verbatim=True))
+        search = _Search(run, Example(ports, feeds, verbatim=True))
     example, sets = dict(search.sizes), []
     # Largest first, so that lengths find room to grow.
     for size in sorted(set(example.values()), reverse=True):
@@ -61,37 +82,25 @@ def find_axes(run: Run, inputs: Sequence[Input]) -> Axes:
     for moved, size in sets:
         search.split(moved, size)
     groups = sorted(search.groups)
-    return Axes(search.sampler, groups, search.batch(groups), search.sizes)
-
-
-def lists_of_fixed_size(run: Run, axes: Axes) -> list[str]:
-    """The inputs that look like ragged batches and are tables, such as [h, c]."""
-    search, names = _Search(run, axes.sampler), []
-    for i, given in enumerate(axes.sampler.inputs):
-        if given.form in ("list", "lists"):
-            group = next((group for group in axes.groups if (i, 0) in group), ())
-            alike = len({entry.shape for entry in given.example}) == 1
-            if not group or (alike and not search.works(resized(axes.sizes, group, 1))):
-                names.append(given.name)
-    return names
+    return Axes(search.example, groups, search.batch(groups), search.sizes)
 
 
 class _Search:
-    def __init__(self, run: Run, sampler: Sampler) -> None:
-        self.run, self.sampler = run, sampler
-        self.sizes: Sizes = sampler.sizes
+    def __init__(self, run: Run, example: Example) -> None:
+        self.run, self.example = run, example
+        self.sizes: Sizes = example.sizes
         self.groups: list[Group] = []
 
     def works(self, sizes: Sizes) -> bool:
-        values = self.sampler.sample(sizes)
+        feeds = self.example.resized(sizes)
         try:
-            self.run(values)
+            self.run(feeds)
         except Exception:
             return False
         return True
 
     def move(self, slots: Sequence[Slot], size: int) -> Group:
-        """Gives as many of `slots` as the module allows a new size. A size of 1 hides links."""
+        """Gives as many of `slots` as the model allows a new size. A size of 1 hides links."""
         for target in self._targets(size):
             for subset in _subsets(slots, range(len(slots), 0, -1)):
                 # A stride lets a fixed number of features be off by one, but not by half.
@@ -120,28 +129,28 @@ class _Search:
         self.groups.append(tuple(sorted(slots)))
 
     def batch(self, groups: Sequence[Group]) -> Group:
-        inputs, arrays = self.sampler.inputs, self.sampler.arrays
+        ports, feeds = self.example.ports, self.example.feeds
         for group in groups:
             for i, axis in group:
-                counts = (i, LONGEST) in self.sizes and arrays[i].ndim == 1
-                if axis == 0 and (inputs[i].ragged or counts):
+                counts = (i, LONGEST) in self.sizes and feeds[ports[i].name].ndim == 1
+                if axis == 0 and (ports[i].ragged or counts):
                     return group
         scores = {group: self._independence(group) for group in groups}
         return max((group for group in groups if scores[group]), key=scores.__getitem__, default=())
 
     def _has_list(self, slots: Group) -> bool:
-        return any(axis == 0 and self.sampler.inputs[i].ragged for i, axis in slots)
+        return any(axis == 0 and self.example.ports[i].ragged for i, axis in slots)
 
     def _independence(self, group: Group) -> float:
         """The share of results that only rotate when the inputs are rotated along `group`."""
-        values: list[Any] = self.sampler.sample(self.sizes)
-        rotated, size = list(values), self.sizes[group[0]]
+        feeds = self.example.resized(self.sizes)
+        rotated, size = dict(feeds), self.sizes[group[0]]
         for i, axis in group:
-            if axis == LONGEST or self.sampler.inputs[i].ragged:
+            if axis == LONGEST or (port := self.example.ports[i]).ragged:
                 return 0
-            rotated[i] = rotated[i].roll(1, axis)
+            rotated[port.name] = np.roll(rotated[port.name], 1, axis)
         try:
-            pairs = list(zip(_arrays(self.run(values)), _arrays(self.run(rotated)), strict=True))
+            pairs = list(zip(_arrays(self.run(feeds)), _arrays(self.run(rotated)), strict=True))
         except Exception:
             return 0
         verdicts = [

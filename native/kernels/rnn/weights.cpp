@@ -1,4 +1,4 @@
-#include "kernels/rnn_weights.h"
+#include "kernels/rnn/weights.h"
 
 namespace onnxseq {
 namespace {

@@ -1,9 +1,9 @@
-#include "kernels/rnn_backward.h"
+#include "kernels/rnn/backward.h"
 
 #include <algorithm>
 #include <utility>
 
-#include "kernels/schedule.h"
+#include "kernels/rnn/schedule.h"
 
 namespace onnxseq {
 namespace {

@@ -1,4 +1,4 @@
-#include "kernels/schedule.h"
+#include "kernels/rnn/schedule.h"
 
 #include <algorithm>
 

@@ -1,4 +1,4 @@
-#include "kernels/adam.h"
+#include "kernels/optimizer/adam.h"
 
 #include <algorithm>
 #include <cmath>

@@ -3,7 +3,7 @@
 
 #include <cstdint>
 
-#include "kernels/rnn_weights.h"
+#include "kernels/rnn/weights.h"
 #include "kernels/threads.h"
 
 namespace onnxseq {

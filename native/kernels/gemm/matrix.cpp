@@ -1,4 +1,4 @@
-#include "kernels/matrix.h"
+#include "kernels/gemm/matrix.h"
 
 #include <algorithm>
 #include <numeric>

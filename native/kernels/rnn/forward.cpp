@@ -1,8 +1,8 @@
-#include "kernels/rnn.h"
+#include "kernels/rnn/forward.h"
 
 #include <algorithm>
 
-#include "kernels/schedule.h"
+#include "kernels/rnn/schedule.h"
 
 namespace onnxseq {
 namespace {
