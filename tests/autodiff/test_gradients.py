@@ -46,7 +46,7 @@ def test_each_operator_against_finite_differences(example, rng):
     report = onnxseq.validate(model, feeds, gradients=True)
     assert report.ok, report
     checked = [check["backend"] for check in report.to_dict()["checks"]]
-    assert checked[1:] == [*BACKENDS[1:], "finite differences"]
+    assert checked[1:] == ["finite differences", *BACKENDS[1:]]
 
 
 @pytest.mark.parametrize(

@@ -183,7 +183,7 @@ def test_unknown_classes_are_shown_and_all_listed(path, capsys):
     text = capsys.readouterr().out
     assert "0: Linear  weight [4, 3]" in text
     assert "1: HardTanh  (unknown)" in text
-    assert "epoch  7" in text
+    assert ["epoch", "7"] in map(str.split, text.splitlines())
     assert main(["export", str(path), "--shape", "2x3", "-o", str(path) + "2"]) == 2
     error = capsys.readouterr().err
     assert "HardTanh at 0, 1.1" in error

@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 import onnx_ir as ir
-import sympy  # type: ignore[import-untyped]
+import sympy
 import torch
 from torch._subclasses import FakeTensor
 from torch.fx.experimental import _config, symbolic_shapes
