@@ -16,7 +16,7 @@ programs: tests/programs/node_modules build/sanitized/replay \
 aarch64: build/aarch64/libonnxseq.so build/aarch64/replay build/aarch64/onnxruntime
 
 build/sanitized%: OPTIONS = -DCMAKE_BUILD_TYPE=None -DCMAKE_CXX_FLAGS="$(SANITIZE) -D_GLIBCXX_ASSERTIONS"
-build/sanitized/libonnxseq.so: EMULATE = -DONNXSEQ_EMULATE_AVX512=ON
+build/sanitized/libonnxseq.so: EMULATE = -DONNXSEQ_EMULATE=ON
 build/aarch64/libonnxseq.so: OPTIONS = -DCMAKE_CXX_COMPILER=$(ARM_CXX) \
 	-DCMAKE_SYSTEM_NAME=Linux -DCMAKE_SYSTEM_PROCESSOR=aarch64
 

@@ -16,7 +16,7 @@ template <typename T>
 class Buffer {
  public:
   Buffer() = default;
-  explicit Buffer(Size size) : data_(new (kCacheLine) T[size]()), size_(size) {}
+  explicit Buffer(Size size) : data_(new (kAlignment) T[size]()), size_(size) {}
   T* data() { return data_.get(); }
   const T* data() const { return data_.get(); }
   Size size() const { return size_; }
@@ -28,9 +28,9 @@ class Buffer {
   }
 
  private:
-  static constexpr std::align_val_t kCacheLine{64};
+  static constexpr std::align_val_t kAlignment{kCacheLine};
   struct Free {
-    void operator()(T* data) const { ::operator delete[](data, kCacheLine); }
+    void operator()(T* data) const { ::operator delete[](data, kAlignment); }
   };
   std::unique_ptr<T[], Free> data_;
   Size size_ = 0;

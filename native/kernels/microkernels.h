@@ -8,6 +8,21 @@ namespace onnxseq {
 
 using Size = std::ptrdiff_t;
 
+constexpr Size kCacheLine = 64;  // bytes
+
+enum class Activation { kNone, kGelu, kGeluTanh, kRelu, kSilu };
+
+// What is done to each tile of a product's `c` while it is in the first cache:
+// to[i] = activation(c[i]) * factor[i] + residual[i]
+struct Finish {
+  Activation activation;
+  const float* factor;    // may be null
+  const float* residual;  // may be null
+  float* to;              // may be `c` or `factor`
+  Size stride;            // of all three
+  Size columns;           // that they have, where `c` has whole vectors
+};
+
 // c[i] = start[i] + a[i] * b, for each of `rows` rows.
 //
 // Every element is summed in the order of `depth`, whatever tile it falls in, so a row's result
@@ -27,6 +42,9 @@ struct Product {
   Size b_depth = depth;   // what each of its panels holds
   Size blocks = 1;        // `columns` is the width of each block, in b, start and c
   Size block_stride = 0;  // in columns, a multiple of 2 * lanes
+
+  const Finish* finish = nullptr;
+  bool streamed = false;  // b is not in cache, so what follows the part in use is fetched meanwhile.
 };
 
 // Each block's columns come in slabs of this many vectors: see kernels/rnn/state_matrix.h.
@@ -35,24 +53,65 @@ constexpr Size kSlabVectors = 4;
 // A row's scale is its largest magnitude over 127, and that is taken to be at least this.
 constexpr float kLeastPeak = 1e-30f;
 
+constexpr Size kInt8Panel = 16;  // columns
+
+// Without VNNI, products are first added in 16 bits. That is quicker the more of them fit, which
+// they do if their weights of one sign add up to at most 128.
+enum class Headroom {
+  kNone,
+  kPairs,  // numbers 0 and 1 of a column, 2 and 3, and so on
+  kFours,  // in every eight, numbers 0, 1, 4, 5 and numbers 2, 3, 6, 7
+};
+
 // c[i] = start[i] + a_scales[i] * b_scales * ((a[i] - 128) * b), with exact integer sums.
 struct Int8Product {
   Size rows;
-  Size depth;                // a multiple of 8 and of Microkernels::lanes
+  Size depth;                // a multiple of 16
   Size columns;              // a multiple of Microkernels::lanes
   const uint8_t* a;          // [rows][depth]
   const float* a_scales;     // [rows]
-  const int8_t* b;           // [columns / lanes][depth / 4][lanes][4]
+  const int8_t* b;           // [columns / kInt8Panel, rounded up][depth / 4][kInt8Panel][4]
   const int32_t* b_offsets;  // -128 times each column's sum
   const float* b_scales;     // [columns]
-  // In every eight weights of a column, those of one sign add up to at most 128 among numbers
-  // 0, 1, 4, 5 and among 2, 3, 6, 7. Four products then fit 16 bits, which is faster without VNNI.
-  bool headroom;
+  Headroom headroom;
   const float* start;  // This and the rest are as in Product.
   Size start_stride;
   float* c;
   Size c_stride;
   bool backwards;
+  const Finish* finish;
+  bool streamed;
+};
+
+// Spreads a row's few large features over their neighbours, before it is rounded to int8.
+struct Rotation {
+  const float* signs;  // one per feature, and zeros up to a whole block
+  Size block;          // the order of the Hadamard matrix: 16, 32, 64 or 128
+};
+
+// (x - mean) / sqrt(variance + epsilon) * scale + bias, where the mean is 0 unless `centred`
+struct Normalisation {
+  bool centred;
+  float epsilon;
+  const float *scale, *bias;  // Either may be null.
+};
+
+// Some queries of one head, with all the keys of their sequence.
+struct AttentionSpan {
+  static constexpr Size kMaxQueries = 512;
+  static constexpr Size kKeys = 96;  // that are taken at a time
+  static constexpr Size kWidest = 32;  // Sizes in `scratch` are rounded up to this.
+
+  Size queries, keys, head_size;
+  Size stride;  // of q, k, v and y
+  float scale;
+  const float *q, *k, *v;
+  float* y;
+  // Unless it is null, bias[query_positions[i] * query_stride + key_positions[j]] is added.
+  const float* bias;
+  const int64_t *query_positions, *key_positions;
+  Size query_stride;
+  float* scratch;  // (2 * queries + 2 * kKeys) * (head_size + 1) + kKeys * kWidest
 };
 
 // In the cell functions, `gates` holds one block of `padded` floats per gate, `stride` apart, in
@@ -69,15 +128,17 @@ struct Microkernels {
   void (*multiply)(const Product&);
   // Sums the depth up to the end of each column's slab, and the rest apart, then adds the two.
   void (*multiply_halves)(const Product&);
-  // These fill one vector's half of a panel: from `count` rows of `depth` floats, or `count` columns.
-  void (*transpose)(const float* rows, Size count, Size depth, float* panel);
+  // These fill one vector's half of a panel: from `count` rows, or from `count` columns.
+  void (*transpose)(const float* rows, Size count, Size stride, Size depth, float* panel);
   void (*copy_panel)(const float* columns, Size count, Size stride, Size depth, float* panel);
   void (*multiply_int8)(const Int8Product&);
   // Writes `size` bytes, rounded up to whole lanes, and returns the scale.
   float (*quantise)(const float* row, Size size, uint8_t* bytes);
-  // Turns `scale * scores + bias` into weights that are not yet divided by their sum, and returns
-  // one over that sum, or 0 if every score is -inf. `count` is a multiple of `lanes`.
-  float (*softmax)(float* scores, const float* bias, float scale, Size count);
+  // The same, up to a whole block. `scratch` holds as many floats.
+  float (*quantise_rotated)(const float* row, Size size, Rotation, float* scratch, uint8_t* bytes);
+  // Of `x + residual`, where that may be null. `y` may be `x`.
+  void (*normalise)(const Normalisation&, const float* x, const float* residual, Size size, float* y);
+  void (*attend)(const AttentionSpan&);
 
   void (*lstm_cell)(Width, float* gates, Size stride, float* cell, float* h);
   // Activates z and r. Unless `reset_state` is null, it gets r * previous.

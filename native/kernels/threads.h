@@ -1,5 +1,7 @@
 #pragma once
 
+#include <algorithm>
+#include <atomic>
 #include <functional>
 
 #include "kernels/microkernels.h"
@@ -38,5 +40,20 @@ class FlushSubnormals {
   const unsigned saved_ = _mm_getcsr();
 #endif
 };
+
+// How many threads that many multiply-adds are worth.
+inline Size threads_for(const Threads& threads, double work) {
+  return static_cast<Size>(std::clamp(work / kWorkPerTask, 1.0, static_cast<double>(threads.width())));
+}
+
+// Runs job(0) to job(count - 1), which are `work` multiply-adds in all. Whoever is free takes the next.
+template <typename Job>
+void share_out(Threads& threads, Size count, double work, const Job& job) {
+  std::atomic<Size> next{0};
+  threads.run(std::min(count, threads_for(threads, work)), [&](Size) {
+    [[maybe_unused]] const FlushSubnormals flush;
+    for (Size index = next++; index < count; index = next++) job(index);
+  });
+}
 
 }  // namespace onnxseq

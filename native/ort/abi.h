@@ -31,6 +31,7 @@ struct CustomOp;
   X(61, GetDimensionsCount, Status*, (const TensorInfo*, size_t*))                                \
   X(62, GetDimensions, Status*, (const TensorInfo*, int64_t*, size_t))                            \
   X(65, GetTensorTypeAndShape, Status*, (const Value*, TensorInfo**))                             \
+  X(85, KernelInfoGetAttribute_float, Status*, (const KernelInfo*, const char*, float*))          \
   X(86, KernelInfoGetAttribute_int64, Status*, (const KernelInfo*, const char*, int64_t*))        \
   X(87, KernelInfoGetAttribute_string, Status*, (const KernelInfo*, const char*, char*, size_t*)) \
   X(88, KernelContext_GetInputCount, Status*, (const KernelContext*, size_t*))                    \

@@ -4,6 +4,7 @@
 #include <cstring>
 #include <exception>
 #include <mutex>
+#include <numeric>
 #include <thread>
 
 namespace onnxseq {
@@ -61,6 +62,11 @@ void throw_on_error(const abi::Api& api, abi::Status* status) {
   throw std::runtime_error(message);
 }
 
+Size Tensor::elements() const {
+  if (rank > kMaxRank || std::find(shape, shape + rank, 0) != shape + rank) return 0;
+  return std::accumulate(shape, shape + rank, Size{1}, std::multiplies<Size>());
+}
+
 bool Tensor::is_floats(std::initializer_list<int64_t> sizes) const {
   return is(abi::kFloat, sizes.size()) && std::equal(sizes.begin(), sizes.end(), shape);
 }
@@ -69,6 +75,12 @@ int64_t Node::integer(const char* name, int64_t fallback) const {
   int64_t value = 0;
   abi::Status* status = api_.KernelInfoGetAttribute_int64(info_, name, &value);
   return is_missing(api_, status, name, "an integer") ? fallback : value;
+}
+
+float Node::number(const char* name, float fallback) const {
+  float value = 0;
+  abi::Status* status = api_.KernelInfoGetAttribute_float(info_, name, &value);
+  return is_missing(api_, status, name, "a float") ? fallback : value;
 }
 
 std::string Node::text(const char* name, const char* fallback) const {
@@ -105,10 +117,14 @@ Tensor Call::input(size_t index) const {
   return read_tensor(api_, value);
 }
 
-void* Call::allocate(size_t index, const int64_t* shape, size_t rank) {
+size_t Call::output_count() const {
   size_t count = 0;
   throw_on_error(api_, api_.KernelContext_GetOutputCount(context_, &count));
-  if (index >= count) return nullptr;
+  return count;
+}
+
+void* Call::allocate(size_t index, const int64_t* shape, size_t rank) {
+  if (index >= output_count()) return nullptr;
   abi::Value* value = nullptr;
   throw_on_error(api_,
                  api_.KernelContext_GetOutput(context_, index, shape, rank, &value));

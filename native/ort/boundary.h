@@ -35,6 +35,8 @@ struct Tensor {
   bool is(abi::ElementType element, size_t axes) const {
     return present && type == element && rank == axes;
   }
+  // 0 beyond kMaxRank.
+  Size elements() const;
   bool is_floats(std::initializer_list<int64_t> sizes) const;
   const float* floats() const { return static_cast<const float*>(data); }
   const int64_t* integers() const { return static_cast<const int64_t*>(data); }
@@ -45,6 +47,7 @@ class Node {
  public:
   Node(const abi::Api& api, const abi::KernelInfo* info) : api_(api), info_(info) {}
   int64_t integer(const char* name, int64_t fallback) const;
+  float number(const char* name, float fallback) const;
   std::string text(const char* name, const char* fallback) const;
   bool has_input(size_t index) const;
   // Absent unless the input is the same on every run.
@@ -62,12 +65,14 @@ class Call final : public Threads {
       : api_(api), context_(context), threads_seen_(threads_seen) {}
 
   Tensor input(size_t index) const;
+  size_t output_count() const;
   // Null if the node does not have this output.
   template <typename T>
   T* output(size_t index, std::initializer_list<int64_t> shape) {
     return static_cast<T*>(allocate(index, shape.begin(), shape.size()));
   }
 
+  // Only the rank and the shape of `like` count.
   float* output_like(size_t index, const Tensor& like) {
     return static_cast<float*>(allocate(index, like.shape, like.rank));
   }
@@ -102,6 +107,7 @@ struct Operator {
 };
 
 std::vector<Operator> attention_operators();
+std::vector<Operator> dense_operators();
 std::vector<Operator> optimizer_operators();
 std::vector<Operator> plan_operators();
 std::vector<Operator> rnn_operators();

@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include "kernels/gemm/int8_matrix.h"
+
 namespace onnxseq {
 
 const char* name_of(Cell cell, bool int8) {

@@ -29,6 +29,8 @@ class Operator:
     inputs: ClassVar[tuple[str, ...]]
     required_inputs: ClassVar[tuple[str, ...]]
     dtypes: ClassVar[tuple[str, ...]] = ANY_TYPE
+    #: Whether training runs its body in its place, which keeps what the gradient needs.
+    trains_by_body: ClassVar[bool] = False
 
     reference: Callable[..., Any]
     lower: Callable[..., Any]

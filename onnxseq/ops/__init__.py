@@ -2,6 +2,7 @@
 
 from onnxseq.ops import (
     attention,
+    dense,
     narrow,
     narrow_table,
     optimizer,
@@ -13,6 +14,7 @@ from onnxseq.ops import (
 
 __all__ = [
     "attention",
+    "dense",
     "narrow",
     "narrow_table",
     "optimizer",

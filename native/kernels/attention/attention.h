@@ -18,6 +18,9 @@ struct AttentionCall {
   Size batch, heads, head_size;
   float scale;
   const int64_t* lengths;
+  // Unless it is null, q and y have rows for these steps only. A negative one counts from the end.
+  const int64_t* steps;
+  Size queries;
   const float *q, *k, *v;  // [total steps, heads * head_size], like y
   AttentionBias bias;
   float* y;

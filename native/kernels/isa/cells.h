@@ -1,7 +1,7 @@
 // What each recurrence does to one step of one sequence, after its matrix products.
 #pragma once
 
-#include "kernels/isa/simd.h"
+#include "kernels/isa/functions.h"
 
 namespace onnxseq {
 namespace {

@@ -1,7 +1,7 @@
 // The gradient of one step of one sequence, up to its matrix products.
 #pragma once
 
-#include "kernels/isa/simd.h"
+#include "kernels/isa/functions.h"
 
 namespace onnxseq {
 namespace {

@@ -1,9 +1,11 @@
 // Compiled once per instruction set: see add_microkernels in CMakeLists.txt.
+#include "kernels/isa/attend.h"
 #include "kernels/isa/cells.h"
 #include "kernels/isa/cells_backward.h"
 #include "kernels/isa/multiply.h"
 #include "kernels/isa/multiply_int8.h"
-#include "kernels/isa/softmax.h"
+#include "kernels/isa/normalise.h"
+#include "kernels/isa/quantise.h"
 
 #define ONNXSEQ_QUOTE(text) #text
 #define ONNXSEQ_NAME(macro) ONNXSEQ_QUOTE(macro)
@@ -12,7 +14,8 @@ namespace onnxseq::isa {
 
 extern const Microkernels ONNXSEQ_ISA = {
     ONNXSEQ_NAME(ONNXSEQ_ISA), kLanes, FloatTiles<false>::kRows,
-    multiply<false>, multiply<true>, transpose, copy_panel, multiply_int8, quantise, softmax,
+    multiply<false>, multiply<true>, transpose, copy_panel, multiply_int8, quantise,
+    quantise_rotated, normalise, attend,
     lstm_cell, gru_gates, gru_cell, rnn_cell,
     lstm_backward, gru_backward_update, gru_backward_reset, rnn_backward,
 };

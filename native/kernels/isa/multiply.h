@@ -1,23 +1,23 @@
 // Matrix products on repacked float weights.
 #pragma once
 
+#include "kernels/isa/panels.h"
 #include "kernels/isa/tiling.h"
 
 namespace onnxseq {
 namespace {
 
-constexpr Size kPanel = 2 * kLanes;
-
 template <bool Halves>
 struct FloatTiles {
   static constexpr int kRows = 6;
+  static constexpr Size kWeightBytes = sizeof(float), kFetchEvery = 4;
   // Few rows take wider tiles, because hiding the latency of a multiply-add takes eight sums.
   static constexpr int widest(int rows) {
     return rows == 1 && !Halves ? 8 : rows <= 2 ? 4 : ONNXSEQ_REGISTERS * 3 / 4 / kRows;
   }
 
   template <int Rows, int Vectors>
-  static void run(const Product& p, Size row, Size vector) {
+  static void run(const Product& p, Size row, Size vector, Lookahead ahead) {
     static_assert(!Halves || kSlabVectors % Vectors == 0);
     const Size panel = p.b_depth * kPanel;
     const float* const b = p.b + vector / 2 * panel;  // Tiles start on even vectors.
@@ -25,20 +25,20 @@ struct FloatTiles {
     for (int i = 0; i < Rows; ++i) a[i] = p.a[row + i];
 
     Vec sums[Rows][Vectors];
-    const auto each = [&](auto visit) __attribute__((always_inline)) {
-#pragma GCC unroll 8
-      for (int i = 0; i < Rows; ++i) {
-#pragma GCC unroll 8
-        for (int j = 0; j < Vectors; ++j) visit(i, j);
-      }
+    const auto each = [](auto visit) ONNXSEQ_INLINE { for_each_sum<Rows, Vectors>(visit); };
+    const auto add = [&](Size k) ONNXSEQ_INLINE {
+      each([&](int i, int j) {
+        sums[i][j] += splat(a[i][k]) * load(b + j / 2 * panel + j % 2 * kLanes + k * kPanel);
+      });
     };
-    const auto add_depth = [&](Size first, Size end) __attribute__((always_inline)) {
-#pragma GCC unroll 2
-      for (Size k = first; k < end; ++k) {
-        each([&](int i, int j) {
-          sums[i][j] += splat(a[i][k]) * load(b + j / 2 * panel + j % 2 * kLanes + k * kPanel);
-        });
+    const auto add_depth = [&](Size k, Size end) ONNXSEQ_INLINE {
+      for (; k + kFetchEvery <= end; k += kFetchEvery) {
+        if constexpr (!Halves) ahead.fetch();
+#pragma GCC unroll 4
+        for (Size step = 0; step < kFetchEvery; ++step) add(k + step);
       }
+#pragma GCC unroll 1
+      for (; k < end; ++k) add(k);
     };
     const float* const start = p.start + row * p.start_stride + vector * kLanes;
     float* const c = p.c + row * p.c_stride + vector * kLanes;
@@ -50,7 +50,7 @@ struct FloatTiles {
       split = (slab + 1) * kSlabVectors * kLanes;
     }
     each([&](int i, int j) { sums[i][j] = load(start + i * start_stride + j * kLanes); });
-    add_depth(0, split < depth ? split : depth);
+    add_depth(0, lesser(split, depth));
     each([&](int i, int j) { store(c + i * c_stride + j * kLanes, sums[i][j]); });
     if (split >= depth) return;
     each([&](int i, int j) { sums[i][j] = Vec{}; });
@@ -65,24 +65,6 @@ struct FloatTiles {
 template <bool Halves>
 inline void multiply(const Product& p) {
   cover<FloatTiles<Halves>>(p, p.blocks, p.block_stride);
-}
-
-inline void transpose(const float* rows, Size count, Size depth, float* panel) {
-  if (count == kLanes) {  // A fixed count lets the compiler build each vector in a register.
-    for (Size k = 0; k < depth; ++k) {
-      Vec column{};
-      for (Size lane = 0; lane < kLanes; ++lane) column[lane] = rows[lane * depth + k];
-      store(panel + k * kPanel, column);
-    }
-    return;
-  }
-  for (Size lane = 0; lane < count; ++lane) {
-    for (Size k = 0; k < depth; ++k) panel[k * kPanel + lane] = rows[lane * depth + k];
-  }
-}
-
-inline void copy_panel(const float* columns, Size count, Size stride, Size depth, float* panel) {
-  for (Size k = 0; k < depth; ++k) store(panel + k * kPanel, load(columns + k * stride, count));
 }
 
 }  // namespace

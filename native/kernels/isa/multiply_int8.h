@@ -5,18 +5,18 @@
 
 #ifdef __AVX2__
 #include <immintrin.h>
+#elif defined(__ARM_FEATURE_DOTPROD)
+#include <arm_neon.h>
 #endif
 
 namespace onnxseq {
 namespace {
 
 // Views of one vector. A word holds four bytes that are neighbours along the depth.
-typedef uint32_t Words __attribute__((vector_size(sizeof(Vec)), may_alias));
-typedef int32_t SignedWords __attribute__((vector_size(sizeof(Vec))));
+typedef uint32_t UnalignedWords __attribute__((vector_size(sizeof(Vec)), may_alias, aligned(1)));
 typedef uint16_t Halves __attribute__((vector_size(sizeof(Vec))));
 typedef int16_t SignedHalves __attribute__((vector_size(sizeof(Vec))));
 typedef uint32_t Word __attribute__((may_alias));
-typedef uint8_t LaneBytes __attribute__((vector_size(kLanes), aligned(1)));
 
 // `pairs` multiplies unsigned bytes by signed ones and adds neighbours, which must fit 16 bits.
 // `widen` adds neighbouring halves.
@@ -36,16 +36,25 @@ inline Words widen(Halves x) {
 }
 #endif
 
-#ifdef __AVX512VNNI__
-constexpr bool kHasDot = true;
+// Adds the four products of each word. GCC copies the sums around the VNNI intrinsics, and spills.
 inline Words add_dot(Words sums, Words a, Words b) {
-  return Words(_mm512_dpbusd_epi32(__m512i(sums), __m512i(a), __m512i(b)));
-}
+#if defined(__AVX512VNNI__)
+  __asm__("vpdpbusd %2, %1, %0" : "+v"(sums) : "v"(a), "v"(b));
+  return sums;
+#elif defined(__AVXVNNI__)
+  __asm__("%{vex%} vpdpbusd %2, %1, %0" : "+x"(sums) : "x"(a), "x"(b));
+  return sums;
+#elif defined(__ARM_FEATURE_DOTPROD)
+  return Words(vdotq_s32(int32x4_t(sums), int8x16_t(a ^ 0x80808080u), int8x16_t(b)));
 #else
-constexpr bool kHasDot = false;
-inline Words add_dot(Words sums, Words a, Words b) {
   return sums + widen(pairs(a & 0x00ff00ffu, b)) + widen(pairs(a & 0xff00ff00u, b));
+#endif
 }
+
+#ifdef __ARM_FEATURE_DOTPROD
+constexpr bool kNeedsOffsets = false;  // Its bytes are signed on both sides.
+#else
+constexpr bool kNeedsOffsets = true;
 #endif
 
 // Without this, GCC regroups a tile's integer sums and runs out of registers.
@@ -55,100 +64,68 @@ inline void keep_in_register([[maybe_unused]] Words& x) {
 #endif
 }
 
-template <bool Headroom>
+// `HasDot` tiles are larger, since one instruction needs no registers for partial results.
+template <Headroom Room, bool HasDot = false>
 struct Int8Tiles {
-  static constexpr int kRows = ONNXSEQ_REGISTERS == 32 ? 6 : 3;
+  static constexpr int kRows = ONNXSEQ_REGISTERS == 32 || HasDot ? 6 : 4;
+  static constexpr Size kWeightBytes = 1, kFetchEvery = 16;
   static constexpr int widest(int rows) {
-    return rows == 1 ? 8 : rows == 2 ? 4 : ONNXSEQ_REGISTERS == 32 ? 4 - Headroom : 3;
+    if (rows <= 2) return 8 / rows;
+    if (ONNXSEQ_REGISTERS < 32) return 2;
+    return Room == Headroom::kFours && kLanes == kInt8Panel ? 3 : 4;
   }
 
   template <int Rows, int Vectors>
-  static void run(const Int8Product& p, Size row, Size vector) {
-    const Size words = p.depth / 4;
+  static void run(const Int8Product& p, Size row, Size vector, Lookahead ahead) {
+    constexpr Size kInPanel = kInt8Panel / kLanes;  // vectors. A tile starts on a multiple of its width.
+    const Size words = p.depth / 4, panel = words * kInPanel;
     const Word* a = reinterpret_cast<const Word*>(p.a) + row * words;
-    const Words* b = reinterpret_cast<const Words*>(p.b) + vector * words;
+    const UnalignedWords* b = reinterpret_cast<const UnalignedWords*>(p.b);
+    b += vector / kInPanel * panel + vector % kInPanel;
+    const auto weights = [&](int j, Size word) ONNXSEQ_INLINE -> Words {
+      return b[j / kInPanel * panel + j % kInPanel + word * kInPanel];
+    };
+    const auto each = [](auto visit) ONNXSEQ_INLINE { for_each_sum<Rows, Vectors>(visit); };
+
     Words sums[Rows][Vectors];
-#pragma GCC unroll 8
-    for (int j = 0; j < Vectors; ++j) {
-      const Words offset = reinterpret_cast<const Words*>(p.b_offsets)[vector + j];
-#pragma GCC unroll 8
-      for (int i = 0; i < Rows; ++i) sums[i][j] = offset;
-    }
-    constexpr int kStep = Headroom ? 2 : 1;
-    for (const Word* const end = a + words; a != end; a += kStep, b += kStep) {
-#pragma GCC unroll 8
-      for (int i = 0; i < Rows; ++i) {
-        const Words first = a[i * words] - Words{}, last = a[i * words + kStep - 1] - Words{};
-#pragma GCC unroll 8
-        for (int j = 0; j < Vectors; ++j) {
-          const Words* w = b + j * words;
+    const Words* const offsets = reinterpret_cast<const Words*>(p.b_offsets) + vector;
+    each([&](int i, int j) { sums[i][j] = kNeedsOffsets ? offsets[j] : Words{}; });
+    constexpr Size kWords = kFetchEvery / 4, kStep = Room == Headroom::kFours ? 2 : 1;
+    for (const Word* const end = a + words; a != end; a += kWords, b += kWords * kInPanel) {
+      ahead.fetch();
+#pragma GCC unroll 4
+      for (Size word = 0; word < kWords; word += kStep) {
+        each([&](int i, int j) {
+          const Words bytes = a[i * words + word] - Words{};
           Words& sum = sums[i][j];
-          if constexpr (Headroom) {
-            sum += widen(pairs(first, w[0]) + pairs(last, w[1]));
+          if constexpr (Room == Headroom::kFours) {
+            const Words next = a[i * words + word + 1] - Words{};
+            sum += widen(pairs(bytes, weights(j, word)) + pairs(next, weights(j, word + 1)));
+          } else if constexpr (Room == Headroom::kPairs) {
+            sum += widen(pairs(bytes, weights(j, word)));
           } else {
-            sum = add_dot(sum, first, w[0]);
+            sum = add_dot(sum, bytes, weights(j, word));
           }
-          keep_in_register(sum);
-        }
+          if constexpr (!HasDot) keep_in_register(sum);
+        });
       }
     }
-    const float* const b_scales = p.b_scales + vector * kLanes;
-#pragma GCC unroll 8
-    for (int i = 0; i < Rows; ++i) {
-      const float* start = p.start + (row + i) * p.start_stride + vector * kLanes;
-      float* c = p.c + (row + i) * p.c_stride + vector * kLanes;
-      const Vec a_scale = splat(p.a_scales[row + i]);
-#pragma GCC unroll 8
-      for (int j = 0; j < Vectors; ++j) {
-        const Vec sum = __builtin_convertvector(SignedWords(sums[i][j]), Vec);
-        store(c + j * kLanes, sum * (a_scale * load(b_scales + j * kLanes)) + load(start + j * kLanes));
-      }
-    }
+    const float *const a_scales = p.a_scales + row, *const b_scales = p.b_scales + vector * kLanes;
+    const float* const start = p.start + row * p.start_stride + vector * kLanes;
+    float* const c = p.c + row * p.c_stride + vector * kLanes;
+    const Size start_stride = p.start_stride, c_stride = p.c_stride;
+    each([&](int i, int j) {
+      const Vec sum = __builtin_convertvector(SignedWords(sums[i][j]), Vec);
+      const Vec scale = a_scales[i] * load(b_scales + j * kLanes);
+      store(c + i * c_stride + j * kLanes, sum * scale + load(start + i * start_stride + j * kLanes));
+    });
   }
 };
 
 inline void multiply_int8(const Int8Product& p) {
-  if constexpr (!kHasDot) {
-    if (p.headroom) return cover<Int8Tiles<true>>(p);
-  }
-  cover<Int8Tiles<false>>(p);
-}
-
-inline void store_low_bytes(uint8_t* to, Words x) {
-#if defined(__AVX2__) && ONNXSEQ_LANES == 8
-  const __m256i bytes = _mm256_shuffle_epi8(__m256i(x), _mm256_set1_epi32(0x0c080400));
-  const __m256i joined = _mm256_permutevar8x32_epi32(bytes, _mm256_set1_epi64x(4LL << 32));
-  _mm_storeu_si64(to, _mm256_castsi256_si128(joined));
-#else
-  *reinterpret_cast<LaneBytes*>(to) = __builtin_convertvector(x, LaneBytes);
-#endif
-}
-
-template <typename Visit>
-inline void for_each_vector(const float* row, Size size, Visit visit) {
-  Size k = 0;
-  for (; k + kLanes <= size; k += kLanes) visit(k, load(row + k));
-  if (k < size) visit(k, load(row + k, size - k));
-}
-
-inline float quantise(const float* row, Size size, uint8_t* bytes) {
-  // Magnitudes order like their bits, and so a NaN comes out on top and spoils the row's result.
-  SignedWords tops = SignedWords(splat(kLeastPeak));
-  for_each_vector(row, size, [&](Size, Vec x) {
-    const SignedWords magnitude = SignedWords(x) & 0x7fffffff, so_far = tops;
-    tops = magnitude > so_far ? magnitude : so_far;
-  });
-  int32_t top = 0;
-  for (Size lane = 0; lane < kLanes; ++lane) top = tops[lane] > top ? tops[lane] : top;
-  float peak;
-  __builtin_memcpy(&peak, &top, sizeof peak);
-
-  const float scale = peak / 127;
-  const Vec rounder = splat(12582912.f + 128);  // 1.5 * 2^23 leaves the integer in the low bits.
-  for_each_vector(row, size, [=](Size k, Vec x) {
-    store_low_bytes(bytes + k, Words(x / scale + rounder));
-  });
-  return scale;
+  if (p.headroom == Headroom::kFours) return cover<Int8Tiles<Headroom::kFours>>(p);
+  if (p.headroom == Headroom::kPairs) return cover<Int8Tiles<Headroom::kPairs>>(p);
+  cover<Int8Tiles<Headroom::kNone>>(p);
 }
 
 }  // namespace

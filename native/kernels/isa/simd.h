@@ -1,9 +1,11 @@
 // A vector of ONNXSEQ_LANES floats, on the compiler's generic vector types.
 //
 // The files in this folder are compiled with different flags for each instruction set.
-// They stay in an unnamed namespace and use no library templates, or the linker could hand an
+// They stay in an unnamed namespace and call no library templates, or the linker could hand an
 // AVX-512 copy of a shared function to a processor that lacks it.
 #pragma once
+
+#include <utility>
 
 #include "kernels/microkernels.h"
 
@@ -14,6 +16,13 @@ constexpr Size kLanes = ONNXSEQ_LANES;
 typedef float Vec __attribute__((vector_size(kLanes * sizeof(float))));
 typedef float UnalignedVec
     __attribute__((vector_size(kLanes * sizeof(float)), aligned(sizeof(float))));
+typedef uint32_t Words __attribute__((vector_size(sizeof(Vec)), may_alias));
+typedef int32_t SignedWords __attribute__((vector_size(sizeof(Vec))));
+
+#define ONNXSEQ_INLINE __attribute__((always_inline))
+
+constexpr Size lesser(Size a, Size b) { return a < b ? a : b; }
+constexpr Size in_wholes(Size size, Size whole) { return (size + whole - 1) / whole; }
 
 inline Vec splat(float x) { return x - Vec{}; }
 inline Vec load(const float* from) { return *reinterpret_cast<const UnalignedVec*>(from); }
@@ -45,22 +54,59 @@ inline Vec opaque(float x) {
   return splat(hidden);
 }
 
-// tanh is x P(x^2) / Q(x^2), a minimax fit on [0, 9] that float rounding leaves within 4e-7.
-// The fit passes 1 before x reaches 11, so a saturated gate is exactly open or exactly shut.
-class Activations {
- public:
-  Vec tanh(Vec x) const {
-    x = at_most(at_least(x, lowest_), highest_);
-    const Vec s = x * x;
-    const Vec p = (((1.3354681e-8f * s + 2.0609098e-5f) * s + 3.4955891e-3f) * s + 0.13381026f) * s + 1.f;
-    const Vec q = (((7.7765667e-7f * s + 3.2856364e-4f) * s + 2.5876986e-2f) * s + 0.46714342f) * s + 1.f;
-    return at_most(at_least(x * p / q, minus_one_), one_);
-  }
-  Vec sigmoid(Vec x) const { return 0.5f * tanh(0.5f * x) + 0.5f; }
+// 1.5 * 2^23. Adding it rounds a small float to an integer, and leaves that in the low bits.
+constexpr float kRounder = 12582912.f;
 
- private:
-  const Vec lowest_ = opaque(-11), highest_ = opaque(11), minus_one_ = opaque(-1), one_ = opaque(1);
+// Lane i of the result is lane Pick::from(i) of `a` and then `b`.
+template <typename Pick, int... Lane>
+inline Vec shuffle(Vec a, Vec b, std::integer_sequence<int, Lane...>) {
+#ifdef __clang__
+  return __builtin_shufflevector(a, b, Pick::from(Lane)...);
+#else
+  return __builtin_shuffle(a, b, SignedWords{static_cast<int>(Pick::from(Lane))...});
+#endif
+}
+
+template <typename Pick>
+inline Vec shuffle(Vec a, Vec b) {
+  return shuffle<Pick>(a, b, std::make_integer_sequence<int, kLanes>{});
+}
+
+template <int Distance>
+struct Opposite {
+  static constexpr Size from(int lane) { return lane ^ Distance; }
 };
+
+// Leaves the result in every lane.
+template <int Distance = kLanes / 2, typename Join>
+inline Vec fold_lanes(Vec x, Join join) {
+  x = join(x, shuffle<Opposite<Distance>>(x, x));
+  if constexpr (Distance > 1) x = fold_lanes<Distance / 2>(x, join);
+  return x;
+}
+
+inline float sum_of_lanes(Vec x) {
+  return fold_lanes(x, [](Vec a, Vec b) { return a + b; })[0];
+}
+
+// Calls visit(first, available) for each vector of a row. For a whole one, the compiler knows that
+// it is.
+template <typename Visit>
+ONNXSEQ_INLINE inline void for_each_vector(Size size, Visit visit) {
+  Size k = 0;
+  for (; k + kLanes <= size; k += kLanes) visit(k, kLanes);
+  if (k < size) visit(k, size - k);
+}
+
+// Calls visit(i, j) for each sum of a tile, unrolled, so that the sums stay in registers.
+template <int Rows, int Vectors, typename Visit>
+ONNXSEQ_INLINE inline void for_each_sum(Visit visit) {
+#pragma GCC unroll 8
+  for (int i = 0; i < Rows; ++i) {
+#pragma GCC unroll 8
+    for (int j = 0; j < Vectors; ++j) visit(i, j);
+  }
+}
 
 }  // namespace
 }  // namespace onnxseq

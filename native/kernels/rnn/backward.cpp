@@ -10,7 +10,7 @@ namespace {
 
 // The matrices of PackedDirection, to be multiplied from the other side.
 struct Transposed {
-  PackedMatrix recurrent, candidate, projection;
+  FloatMatrix recurrent, candidate, projection;
 };
 
 Transposed pack(const Microkernels& micro, const RnnOptions& options, const RnnBackward& call,
@@ -19,11 +19,11 @@ Transposed pack(const Microkernels& micro, const RnnOptions& options, const RnnB
   const float* r = call.r + direction * options.gates() * hidden * output;
   const bool gru = options.cell == Cell::kGru;
   Transposed packed;
-  packed.recurrent = PackedMatrix::of_rows(micro, r, (gru ? 2 : options.gates()) * hidden, output);
-  if (gru) packed.candidate = PackedMatrix::of_rows(micro, r + 2 * hidden * output, hidden, output);
+  packed.recurrent = FloatMatrix::of_rows(micro, r, (gru ? 2 : options.gates()) * hidden, output);
+  if (gru) packed.candidate = FloatMatrix::of_rows(micro, r + 2 * hidden * output, hidden, output);
   if (call.p) {
     packed.projection =
-        PackedMatrix::of_rows(micro, call.p + direction * output * hidden, output, hidden);
+        FloatMatrix::of_rows(micro, call.p + direction * output * hidden, output, hidden);
   }
   return packed;
 }

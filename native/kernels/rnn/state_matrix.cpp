@@ -38,10 +38,9 @@ void StateMatrix::part(Slab slab, Slab depth, const float* const* states, Size c
                     depth_, blocks_, padded_});
 }
 
-void StateMatrix::multiply(const float* const* a, Size rows, const float* start, Size start_stride,
-                           Rows out, bool backwards) const {
-  micro_->multiply_halves({rows, depth_, padded_, a, values_.data(), start, start_stride, out.data,
-                           out.stride, backwards, depth_, blocks_, padded_});
+void StateMatrix::multiply(Operand& a, const Multiplication& how) const {
+  micro_->multiply_halves({a.count, depth_, padded_, a.rows, values_.data(), how.start, how.start_stride,
+                           how.out.data, how.out.stride, how.backwards, depth_, blocks_, padded_});
 }
 
 }  // namespace onnxseq

@@ -9,11 +9,11 @@
 // A whole product sums the same two parts apart, so both ways give the same bits.
 #pragma once
 
-#include "kernels/gemm/matrix.h"
+#include "kernels/gemm/float_matrix.h"
 
 namespace onnxseq {
 
-class StateMatrix final : public PackedMatrix {
+class StateMatrix final : public FloatMatrix {
  public:
   // Small matrices gain nothing, and each gate has to start a panel.
   static bool suits(Size hidden, Size lanes) {
@@ -24,7 +24,11 @@ class StateMatrix final : public PackedMatrix {
     Size first, end;  // units of the state
   };
 
-  using PackedMatrix::PackedMatrix;
+  StateMatrix(const Microkernels& micro, const SourceRows<float>& source)
+      : FloatMatrix(micro, source, source.depth) {}
+
+  // Takes all of the columns, and no finish.
+  void multiply(Operand& a, const Multiplication& how) const override;
 
   Size slabs() const { return (block_size_ + slab_size() - 1) / slab_size(); }
   Slab slab(Size index) const;
@@ -40,8 +44,6 @@ class StateMatrix final : public PackedMatrix {
   Size slab_size() const { return kSlabVectors * micro_->lanes; }
   void part(Slab slab, Slab depth, const float* const* states, Size count, const float* start,
             Size start_stride, Rows out) const;
-  void multiply(const float* const* a, Size rows, const float* start, Size start_stride, Rows out,
-                bool backwards) const override;
 
   Buffer<float> zeros_{columns_};
 };

@@ -1,5 +1,7 @@
 #include "kernels/rnn/weights.h"
 
+#include "kernels/gemm/int8_matrix.h"
+
 namespace onnxseq {
 namespace {
 
@@ -17,7 +19,7 @@ SourceRows<T> rows_of(const GateWeights& from, Gates gates, Size hidden, Size de
 std::unique_ptr<Matrix> pack(const Microkernels& micro, const GateWeights& from, Gates gates,
                              Size hidden, Size depth) {
   if (!from.scales) {
-    return std::make_unique<PackedMatrix>(micro, rows_of<float>(from, gates, hidden, depth));
+    return std::make_unique<FloatMatrix>(micro, rows_of<float>(from, gates, hidden, depth));
   }
   return std::make_unique<Int8Matrix>(micro, rows_of<int8_t>(from, gates, hidden, depth),
                                       from.scales + gates.start * hidden);

@@ -46,7 +46,7 @@ struct PackedDirection {
   std::unique_ptr<Matrix> recurrent;
   const StateMatrix* in_halves = nullptr;  // `recurrent`, if it is one
   std::unique_ptr<Matrix> candidate;       // of a GRU that resets first
-  PackedMatrix projection;                 // of a projected LSTM
+  FloatMatrix projection;                 // of a projected LSTM
 };
 
 std::vector<PackedDirection> pack_weights(const Microkernels& micro, const RnnOptions& options,

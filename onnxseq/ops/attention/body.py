@@ -26,7 +26,7 @@ from onnxseq.graph.building import (
     vector,
 )
 
-_LOWEST = float(np.finfo(np.float32).min)
+LOWEST = float(np.finfo(np.float32).min)
 
 
 class Group:
@@ -49,20 +49,16 @@ class Group:
         return self.op.Gather(x, self.rows)
 
     def bias_indices(self, bias: ir.Value, positions: ir.Value) -> ir.Value:
-        """Where each score's bias is in the flattened `bias`."""
         op = self.op
         keys = op.Gather(positions, self.steps)
-        along = (
+        return bias_indices(
+            op,
+            bias,
             op.Unsqueeze(self.members, [1, 2, 3]),
             op.Unsqueeze(self.grouping.each_head, [1, 2]),
             op.Unsqueeze(keys, [3]),
+            op.Unsqueeze(keys, [2]),
         )
-        index = constant(op, 0, INT64)
-        for axis, own in enumerate(along):
-            if dims(bias)[axis] != 1:
-                count = size(op, bias, axis)
-                index = op.Add(op.Mul(index, count), op.Min(own, op.Sub(count, 1)))
-        return op.Add(op.Mul(index, size(op, bias, 3)), op.Unsqueeze(keys, [2]))
 
     def weights(
         self, q: ir.Value, k: ir.Value, bias: ir.Value | None, positions: ir.Value | None
@@ -73,7 +69,7 @@ class Group:
         if bias is not None and positions is not None:
             added = op.Gather(op.Reshape(bias, [-1]), self.bias_indices(bias, positions))
             sees = op.Cast(op.Greater(op.ReduceMax(added, [3]), shut), to=FLOAT)
-            added = op.Where(op.Greater(sees, 0.0), added, constant(op, _LOWEST, FLOAT))
+            added = op.Where(op.Greater(sees, 0.0), added, constant(op, LOWEST, FLOAT))
         added = op.Where(op.Unsqueeze(self.real, [2]), added, shut)
         scores = op.Mul(op.MatMul(q, flipped(op, k)), self.grouping.scale)
         return op.Softmax(op.Add(scores, added), axis=-1), sees
@@ -125,6 +121,16 @@ class Grouping:
         op = self.op
         rows = op.Gather(op.Concat(*map(self.by_head, parts), axis=0), self._slots)
         return reshape(op, rows, op.Shape(self.like), dims(self.like))
+
+
+def bias_indices(op: Op, bias: ir.Value, *along: ir.Value) -> ir.Value:
+    """Where each score's bias is in the flattened `bias`, given its index along each axis."""
+    index = constant(op, 0, INT64)
+    for axis, own in enumerate(along[:3]):
+        if dims(bias)[axis] != 1:
+            count = size(op, bias, axis)
+            index = op.Add(op.Mul(index, count), op.Min(own, op.Sub(count, 1)))
+    return op.Add(op.Mul(index, size(op, bias, 3)), along[3])
 
 
 def flipped(op: Op, x: ir.Value) -> ir.Value:

@@ -22,10 +22,12 @@ _BOTH = "bias and positions together, or neither"
 _BIAS = "bias of shape [batch or 1, heads or 1, steps or 1, steps]"
 _POSITIONS = "one position per step, within the bias"
 _DY = "dy shaped like q"
+_INDICES = ("steps", "positions")
 
 
-class _Attending(Operator):
+class Attending(Operator):
     dtypes = ("float32",)
+    shapes = _QKV  # that errors ask for
 
     heads: int
 
@@ -36,41 +38,59 @@ class _Attending(Operator):
         return "Attention"
 
     def check_types(self, dtypes: Sequence[str | None]) -> None:
-        at = self.inputs.index("positions")
-        for dtype in dtypes[at : at + 1]:
-            self.expect(dtype in (None, "int64"), "positions of type int64", dtype)
-        super().check_types([None if i == at else dtype for i, dtype in enumerate(dtypes)])
+        named = list(zip(self.inputs, dtypes, strict=False))
+        for name, dtype in named:
+            self.expect(
+                name not in _INDICES or dtype in (None, "int64"), f"{name} of type int64", dtype
+            )
+        floats = [None if name in _INDICES else dtype for name, dtype in named]
+        super().check_types([*floats, *dtypes[len(named) :]])
 
     def _heads(
-        self, q: Array, k: Array, v: Array, lengths: Array, bias: Any, positions: Any
-    ) -> Iterator[tuple[Any, Array, float, Any]]:
-        """For each sequence and head: its part of `q`, weights, scale, and part of `bias`."""
-        self.expect(q.ndim == 2 and q.shape == k.shape == v.shape, _QKV)
-        self.expect(q.shape[1] > 0 and q.shape[1] % self.heads == 0, _QKV)
-        sequences = split(self, np.arange(len(q)), lengths)
+        self,
+        q: Array,
+        k: Array,
+        v: Array,
+        lengths: Array,
+        bias: Any,
+        positions: Any,
+        at: Any = None,
+    ) -> Iterator[tuple[Any, Any, Array, Any]]:
+        """For each sequence and head: its part of `q`, of `k`, its weights, and its part of `bias`.
+
+        `at` has the step of each query, unless every step has one.
+        """
+        self.expect(
+            k.ndim == 2 and k.shape == v.shape and (at is not None or q.shape == k.shape),
+            self.shapes,
+        )
+        self.expect(k.shape[1] > 0 and k.shape[1] % self.heads == 0, self.shapes)
+        sequences = split(self, np.arange(len(k)), lengths)
         self.expect((bias is None) == (positions is None), _BOTH)
         if bias is not None:
             self.expect(bias.ndim == 4, _BIAS)
             whole = (len(lengths), self.heads, bias.shape[3])
             self.expect(all(n in (1, m) for n, m in zip(bias.shape, whole, strict=False)), _BIAS)
-            self.expect(positions.shape == (len(q),), _POSITIONS)
+            self.expect(positions.shape == (len(k),), _POSITIONS)
             self.expect(((positions >= 0) & (positions < bias.shape[3])).all(), _POSITIONS)
         width = q.shape[1] // self.heads
-        scale = width**-0.5
         for index, steps in enumerate(sequences):
-            for head in range(self.heads if len(steps) else 0):
-                part, where = (steps, slice(head * width, (head + 1) * width)), None
-                scores = (q[part].astype(np.float64) @ k[part].T * scale).astype(np.float32)
+            own = steps if at is None else np.flatnonzero(np.isin(at, steps))
+            for head in range(self.heads if len(own) else 0):
+                columns, where = slice(head * width, (head + 1) * width), None
+                part, keys = (own, columns), (steps, columns)
+                scores = (q[part].astype(np.float64) @ k[keys].T * width**-0.5).astype(np.float32)
                 if bias is not None:
-                    keys, (rows, heads, queries, _) = positions[steps], bias.shape
-                    where = (index % rows, head % heads, keys[:, np.newaxis] % queries, keys)
+                    rows, heads, queries, _ = bias.shape
+                    asking = positions[own if at is None else at[own], np.newaxis]
+                    where = (index % rows, head % heads, asking % queries, positions[steps])
                     scores += bias[where]
                 top = scores.max(1, keepdims=True)
                 weights = np.exp(scores.astype(np.float64) - top)
                 weights = np.where(top == -np.inf, 0, weights / weights.sum(1, keepdims=True))
-                yield part, weights, scale, where
+                yield part, keys, weights, where
 
-    def _grouping(
+    def _checked(
         self,
         op: Op,
         qkv: Sequence[ir.Value],
@@ -78,19 +98,20 @@ class _Attending(Operator):
         bias: ir.Value | None,
         positions: ir.Value | None,
         dy: ir.Value | None = None,
-    ) -> body.Grouping:
+    ) -> tuple[ir.Value, ir.Value]:
+        """The first of `qkv`, and `lengths`, once the checks have passed."""
         q, label = qkv[0], self.label()
-        self.expect(all(rank(x) == 2 for x in qkv), _QKV)
+        self.expect(all(rank(x) == 2 for x in qkv), self.shapes)
         self.expect((bias is None) == (positions is None), _BOTH)
         width = dims(q)[1]
-        self.expect(not isinstance(width, int) or (width and width % self.heads == 0), _QKV)
+        self.expect(not isinstance(width, int) or (width and width % self.heads == 0), self.shapes)
         # These guard q and not the lengths, so that layers can share what follows from those.
         q_shape, k_shape, v_shape = map(op.Shape, qkv)
         wrong = op.Not(op.And(op.Equal(q_shape, k_shape), op.Equal(q_shape, v_shape)))
         if not isinstance(width, int):
             uneven = op.Greater(op.Mod(size(op, q, 1), self.heads), 0)
             wrong = op.Or(wrong, op.Or(uneven, op.Equal(size(op, q, 1), 0)))
-        shape = checks.guard(op, shaped(q_shape, [2]), wrong, label, _QKV)
+        shape = checks.guard(op, shaped(q_shape, [2]), wrong, label, self.shapes)
         if dy is not None:
             self.expect(rank(dy) == 2, _DY)
             shape = checks.guard(op, shape, op.Not(op.Equal(shape, op.Shape(dy))), label, _DY)
@@ -100,15 +121,14 @@ class _Attending(Operator):
             shape = checks.guard(op, shape, wrong, label, _POSITIONS)
         like = reshape(op, q, shape, dims(q))
         if bias is None or positions is None:
-            lengths = checks.checked_lengths(op, like, lengths, label)
-            return body.Grouping(op, like, lengths, self.heads)
+            return like, checks.checked_lengths(op, like, lengths, label)
 
         self.expect(rank(bias) == 4, _BIAS)
-        return self._biased(op, like, lengths, bias, positions)
+        return like, self._within_bias(op, lengths, bias, positions)
 
-    def _biased(
-        self, op: Op, like: ir.Value, lengths: ir.Value, bias: ir.Value, positions: ir.Value
-    ) -> body.Grouping:
+    def _within_bias(
+        self, op: Op, lengths: ir.Value, bias: ir.Value, positions: ir.Value
+    ) -> ir.Value:
         label, steps = self.label(), size(op, bias, 3)
         lengths = checks.checked_lengths(op, positions, lengths, label)
         sizes, whole = op.Shape(bias, end=3), vector(op, size(op, lengths), self.heads, steps)
@@ -116,12 +136,11 @@ class _Attending(Operator):
         lengths = checks.guard(op, lengths, wrong, label, _BIAS)
         within = op.Min(op.Max(positions, 0), op.Sub(steps, 1))
         wrong = checks.differs(op, op.Abs(within), positions)
-        lengths = checks.guard(op, lengths, wrong, label, _POSITIONS)
-        return body.Grouping(op, like, lengths, self.heads)
+        return checks.guard(op, lengths, wrong, label, _POSITIONS)
 
 
 @operator("onnxseq.attention")
-class Attention(_Attending):
+class Attention(Attending):
     """`softmax(q @ k.T / sqrt(head size) + bias) @ v` for each sequence and each head.
 
     `q`, `k`, `v` and the result are `[total steps, heads * head size]`. `bias` is a padded
@@ -142,14 +161,16 @@ class Attention(_Attending):
         positions: Array | None = None,
     ) -> Array:
         y = np.zeros_like(q)
-        for part, weights, _, _ in self._heads(q, k, v, lengths, bias, positions):
+        for part, _, weights, _ in self._heads(q, k, v, lengths, bias, positions):
             y[part] = weights @ v[part]
         return y
 
     def lower(
         self, op: Op, q: Any, k: Any, v: Any, lengths: Any, bias: Any = None, positions: Any = None
     ) -> ir.Value:
-        grouping = self._grouping(op, (q, k, v), lengths, bias, positions)
+        grouping = body.Grouping(
+            op, *self._checked(op, (q, k, v), lengths, bias, positions), self.heads
+        )
         return body.forward(grouping, (grouping.like, k, v), bias, positions)
 
     def vjp(self, op: Op, dy: ir.Value, *inputs: ir.Value) -> tuple[ir.Value | None, ...]:
@@ -161,7 +182,7 @@ class Attention(_Attending):
 
 
 @operator("onnxseq.attention")
-class AttentionGrad(_Attending):
+class AttentionGrad(Attending):
     """The gradients of `Attention` for `q`, `k` and `v`, or with `of_bias`, for `bias` alone."""
 
     heads: int
@@ -181,7 +202,8 @@ class AttentionGrad(_Attending):
         self.expect(bias is not None or not self.of_bias, "a bias")
         dq, dk, dv = (np.zeros_like(q) for _ in range(3))
         d_bias = np.zeros(() if bias is None else bias.shape)
-        for part, weights, scale, where in self._heads(q, k, v, lengths, bias, positions):
+        for part, _, weights, where in self._heads(q, k, v, lengths, bias, positions):
+            scale = (q.shape[1] // self.heads) ** -0.5
             d_weights = dy[part] @ v[part].T
             d_scores = weights * (d_weights - (d_weights * weights).sum(1, keepdims=True))
             dq[part] = scale * d_scores @ k[part]
@@ -194,5 +216,6 @@ class AttentionGrad(_Attending):
     def lower(self, op: Op, dy: ir.Value, q: Any, k: Any, v: Any, lengths: Any, *rest: Any) -> Any:
         bias, positions = (*rest, None, None)[:2]
         self.expect(bias is not None or not self.of_bias, "a bias")
-        grouping = self._grouping(op, (q, k, v), lengths, bias, positions, dy)
+        checked = self._checked(op, (q, k, v), lengths, bias, positions, dy)
+        grouping = body.Grouping(op, *checked, self.heads)
         return body.backward(grouping, dy, (grouping.like, k, v), bias, positions, self.of_bias)

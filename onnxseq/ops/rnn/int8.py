@@ -9,22 +9,26 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from onnxseq.graph.building import FLOAT, Op, constant, rank, transposed
+from onnxseq.graph.building import FLOAT, Op, rank, transposed
 from onnxseq.graph.definition import operator
 from onnxseq.ops.rnn import reference, scan
 from onnxseq.ops.rnn.common import Inputs, Recurrent, may_match
+from onnxseq.ops.rounding import (
+    LEAST_PEAK,
+    MAX_FEATURES,
+    integer_product,
+    round_rows,
+    rounded,
+    unsigned,
+)
 
 Array = np.ndarray
-INT8, UINT8 = ir.DataType.INT8, ir.DataType.UINT8
-
-MAX_FEATURES = 65536  # No sum can overflow 32 bits.
-_LEAST_PEAK = 1e-30
 
 
 def quantise_weights(weights: Array) -> tuple[Array, Array]:
     """int8 weights, and a scale for each row that leaves the kernels their headroom.
 
-    Without VNNI they add four products in 16 bits: see Int8Product in native/kernels.
+    Without VNNI they add four products in 16 bits: see Headroom in native/kernels.
     """
     *rows, depth = weights.shape
     padded = np.pad(weights, [*[(0, 0)] * len(rows), (0, -depth % 8)])
@@ -33,28 +37,19 @@ def quantise_weights(weights: Array) -> tuple[Array, Array]:
         np.maximum(side, 0).sum((-3, -1), np.float64).max((-2, -1)) for side in (fours, -fours)
     ]
     # Rounding four weights adds up to 2, and the limit is 128.
-    scales = (np.maximum(np.maximum(*peaks), _LEAST_PEAK) / 126).astype(np.float32)
+    scales = (np.maximum(np.maximum(*peaks), LEAST_PEAK) / 126).astype(np.float32)
     return np.rint(weights / scales[..., np.newaxis]).astype(np.int8), scales
-
-
-def _rounded(steps: Array) -> Array:
-    steps = steps.astype(np.float32)
-    scales = np.abs(steps).max(-1, keepdims=True, initial=_LEAST_PEAK) / np.float32(127)
-    return np.rint(steps / scales) * scales.astype(np.float64)
 
 
 @dataclass(frozen=True)
 class _Int8Matrix:
-    """Both operands are unsigned, since onnxruntime's product of mixed signs can saturate."""
-
-    weights: ir.Value  # [directions, depth, columns], 128 above their meaning
+    weights: ir.Value  # [directions, depth, columns], unsigned
     scales: ir.Value  # [directions, 1, columns]
     directions: int
 
     @classmethod
     def of(cls, op: Op, weights: ir.Value, scales: ir.Value, directions: int) -> _Int8Matrix:
-        unsigned = op.Cast(op.Add(op.Cast(weights, to=FLOAT), 128.0), to=UINT8)
-        return cls(transposed(op, unsigned), op.Unsqueeze(scales, [1]), directions)
+        return cls(transposed(op, unsigned(op, weights)), op.Unsqueeze(scales, [1]), directions)
 
     def split(self, op: Op, columns: list[int]) -> list[_Int8Matrix]:
         parts = (op.Split(x, columns, axis=2, _outputs=2) for x in (self.weights, self.scales))
@@ -62,24 +57,14 @@ class _Int8Matrix:
 
     def times(self, op: Op, steps: ir.Value) -> ir.Value:
         shared = steps.shape is not None and rank(steps) == 2  # by both directions
-        peaks = op.ReduceMax(op.Abs(steps), [1 if shared else 2], keepdims=1)
-        scales = op.Div(op.Max(peaks, _LEAST_PEAK), 127.0)
-        whole = op.Round(op.Div(steps, scales))
-        unsigned, zero = op.Cast(op.Add(whole, 128.0), to=UINT8), constant(op, 128, UINT8)
+        rows, scales = round_rows(op, steps, 1 if shared else 2)
         # onnxruntime repacks constant weights once only if they are a plain matrix.
         sums = [
-            op.MatMulInteger(
-                unsigned if shared else op.Gather(unsigned, d),
-                op.Gather(self.weights, d),
-                zero,
-                zero,
-            )
+            integer_product(op, rows if shared else op.Gather(rows, d), op.Gather(self.weights, d))
             for d in range(self.directions)
         ]
         sums = op.Cast(op.Concat(*(op.Unsqueeze(s, [0]) for s in sums), axis=0), to=FLOAT)
-        # ReduceMax may skip a NaN, and a sum does not.
-        spoiled = op.ReduceSum(op.Sub(whole, whole), [1 if shared else 2], keepdims=1)
-        return op.Mul(sums, op.Mul(op.Add(scales, spoiled), self.scales))
+        return op.Mul(sums, op.Mul(scales, self.scales))
 
 
 class _Int8Recurrence(Recurrent):
@@ -102,7 +87,7 @@ class _Int8Recurrence(Recurrent):
             weights * scale[..., np.newaxis].astype(np.float64)
             for weights, scale in zip((inputs.W, inputs.R), scales, strict=True)
         )
-        return reference.run(self, transition, inputs._replace(W=W, R=R), _rounded)
+        return reference.run(self, transition, inputs._replace(W=W, R=R), rounded)
 
     def _checked(self, *given: Any) -> tuple[Inputs[Any], tuple[Any, ...]]:
         inputs, scales = Inputs(*given[:4], *given[6:]), given[4:6]

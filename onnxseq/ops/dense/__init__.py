@@ -1,0 +1,18 @@
+"""The domain `onnxseq.dense`: products with weights, fused with what follows them."""
+
+from onnxseq.ops.dense.block import Block, Parts, Product
+from onnxseq.ops.dense.int8 import DenseInt8, FeedForwardInt8, ProjectionsInt8
+from onnxseq.ops.dense.operators import Dense, FeedForward, Norm, Projections
+
+__all__ = [
+    "Block",
+    "Dense",
+    "DenseInt8",
+    "FeedForward",
+    "FeedForwardInt8",
+    "Norm",
+    "Parts",
+    "Product",
+    "Projections",
+    "ProjectionsInt8",
+]
