@@ -75,7 +75,11 @@ def for_backward(model: ir.Model, sources: Iterable[ir.Value], names: Iterable[s
                 replace(op, node, as_ragged(op, node))
     for node in path().nodes:
         operator = operator_of(node, model.opset_imports)
-        if operator and (saving := operator.for_backward()) != operator:
+        if operator and operator.trains_by_body:
+            with editing(model, "body", before=node) as op:
+                results = operator.lower(op, *node.inputs)
+                replace(op, node, results if isinstance(results, tuple) else [results])
+        elif operator and (saving := operator.for_backward()) != operator:
             with editing(model, "saved", before=node) as op:
                 replace(op, node, emit(op, saving, *node.inputs))
     return path()

@@ -24,8 +24,8 @@ CPU revision\t: 1
 """
 
 
-@pytest.fixture
-def replay(monkeypatch, tmp_path):
+@pytest.fixture(params=["baseline", "neondot"])
+def replay(request, monkeypatch, tmp_path):
     need(shutil.which("qemu-aarch64"), "qemu-aarch64, from Debian's qemu-user")
     need(BUILD.exists(), "Debian's g++-aarch64-linux-gnu, and then `make test-outside`")
     libc = Path(run_program("aarch64-linux-gnu-g++", "-print-file-name=libc.so.6").strip())
@@ -35,19 +35,24 @@ def replay(monkeypatch, tmp_path):
     qemu = ("qemu-aarch64", "-cpu", "neoverse-n1", "-L", tmp_path)
     files = (BUILD / "replay", runtime_in(BUILD / "onnxruntime"), BUILD / "libonnxseq.so")
     monkeypatch.setattr(kernel_checks, "open_with", Replay.open)
-    with Replay(*qemu, *files) as replay:
-        assert replay.instruction_set == "baseline"
+    with Replay(*qemu, *files, ONNXSEQ_MAX_ISA=request.param) as replay:
+        assert replay.instruction_set == request.param
         yield replay
 
 
-def test_recurrences(replay):
-    kernel_checks.check_kernels(replay)
+def test_each_tile(replay):
+    """The dot product changes only the int8 kernels."""
+    if replay.instruction_set == "baseline":
+        kernel_checks.check_float_kernels(replay)
+        kernel_checks.check_attention_kernels(replay)
+    kernel_checks.check_int8_kernels(replay)
+    kernel_checks.check_dense_kernels(replay)
 
 
 def test_the_other_kernels(replay):
     for kernel in replay.kernels:
         domain, name = kernel.split("::")
-        if domain != "onnxseq.rnn":
+        if domain != "onnxseq.rnn" and (replay.instruction_set == "baseline" or "Int8" in name):
             check_generated(replay, CASES[name])
 
 

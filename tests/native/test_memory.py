@@ -42,7 +42,7 @@ def every_kernel():
     for domain, name in sorted(native.kernels().operators):
         operator, inputs = find(
             CASES[name],
-            lambda case: case[1][0].size and all(a is None or a.size < 200 for a in case[1]),
+            lambda case: case[1][0].size and all(a is None or a.size < 600 for a in case[1]),
             settings=settings(phases=[Phase.generate], max_examples=500),
         )
         results = operator.evaluate(*inputs)

@@ -23,6 +23,7 @@ from onnxseq.runtime.backends import native
 
 pytestmark = pytest.mark.outside
 BUILD = ROOT / "build"
+EMULATED = ("avxvnni", "avx512", "avx512vnni")
 EXAMPLES = int(os.environ.get("ONNXSEQ_TEST_EXAMPLES", "40"))
 # Without shrinking, since the first crash ends the program.
 generated = settings(max_examples=EXAMPLES, phases=[Phase.generate])
@@ -43,10 +44,10 @@ def start(build, limit):
 
 @pytest.fixture
 def replays():
-    """One for each instruction set of this processor, and for AVX-512's tiling on any."""
-    builds = [("sanitized", limit) for limit in ("baseline", "avx2", "avx512")]
+    """One for each instruction set of this processor, and for the tilings of the others."""
+    builds = [("sanitized", limit) for limit in ("baseline", "avx2", *EMULATED)]
     if native.kernels().instruction_set.startswith("avx512"):
-        builds += [("sanitized-avx512", limit) for limit in ("avx512", "avx512vnni")]
+        builds += [("sanitized-avx512", limit) for limit in EMULATED]
     with ExitStack() as stack:
         yield [stack.enter_context(start(*build)) for build in builds]
 
@@ -126,8 +127,9 @@ def assert_acceptable(node):
             raise AssertionError(f"the kernel accepted {node}: {error}") from None
 
 
-def test_avx512_tiling_on_any_processor(monkeypatch):
+@pytest.mark.parametrize("limit", EMULATED)
+def test_each_tiling_on_any_processor(limit, monkeypatch):
     monkeypatch.setattr(kernel_checks, "open_with", Replay.open)
-    with start("sanitized", "avx512") as replay:
-        assert replay.instruction_set == "avx512"
+    with start("sanitized", limit) as replay:
+        assert replay.instruction_set == limit
         kernel_checks.check_kernels(replay)

@@ -17,6 +17,7 @@ ROOT = Path(__file__).parents[2]
 HAS_EXTENSIONS = sys.version_info < (3, 14)  # onnxruntime-extensions has no later wheel.
 BACKENDS = ("reference", *["extensions"] * HAS_EXTENSIONS, "portable", "native")
 DTYPES = ("float32", "float64", "int32", "int64", "bool")
+_WEIGHTS = ("W", "R", "B", "P", "signs", "hidden_signs", "norm_")
 
 
 def need(available, what):
@@ -68,7 +69,9 @@ def node_model(operator, *arrays):
             inputs.append(None)
             continue
         feeds[name] = array = np.asarray(array)
-        shape = array.shape if name in "WRBP" else [None] * array.ndim
+        shape = array.shape if name.startswith(_WEIGHTS) else [None] * array.ndim
+        if type(operator).__name__ == "Norm" and array.ndim:
+            shape = [*shape[:-1], array.shape[-1]]
         inputs.append(op.builder.input(name, ir.DataType.from_numpy(array.dtype), shape))
     outputs = emit(op, operator, *inputs)
     for i, output in enumerate(outputs if isinstance(outputs, tuple) else (outputs,)):

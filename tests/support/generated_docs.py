@@ -71,7 +71,7 @@ def coverage_page():
         families.setdefault(rule.function.__module__.rpartition(".")[2].capitalize(), []).append(
             name
         )
-    ours = [d for d in definitions() if is_built_in(d) and hasattr(d, "vjp")]
+    ours = [d for d in definitions() if is_built_in(d) and (hasattr(d, "vjp") or d.trains_by_body)]
     families["Through ONNX's own definition"] = EXPANDED
     families["Constant, so nothing flows back"] = CONSTANT
     families["onnxseq"] = [definition.__name__ for definition in ours]

@@ -3,11 +3,15 @@
 import numpy as np
 from hypothesis import strategies as st
 
-from onnxseq.ops.attention import Attention
+from onnxseq.ops import dense
+from onnxseq.ops.attention import Attention, AttentionAt
+from onnxseq.ops.dense.functions import ACTIVATIONS, NORMS
+from onnxseq.ops.dense.rotation import BLOCKS
 from onnxseq.ops.optimizer import AdamW
 from onnxseq.ops.rnn import GRU, LSTM, RNN, GRUInt8, LSTMInt8, gradient
 from onnxseq.ops.variable_length import Plan
 from support import numbers
+from support.dense_inputs import arranged, dense_parts
 from support.kernel_checks import int8_inputs, recurrent_inputs
 
 flags = st.booleans()
@@ -65,6 +69,31 @@ def attention(draw):
 
 
 @st.composite
+def attention_at(draw):
+    whole, (q, k, v, lengths, *biased) = draw(attention())
+    steps = draw(st.lists(st.integers(-len(q), len(q) - 1), max_size=9)) if len(q) else []
+    steps = np.array(steps, np.int64)
+    return AttentionAt(whole.heads), [q[steps], k, v, lengths, steps, *biased]
+
+
+@st.composite
+def block(draw, kind):
+    choices = {
+        "activation": st.sampled_from(list(ACTIVATIONS)),
+        "norm": st.sampled_from([kind.norm, *NORMS]),
+        "block": st.sampled_from(BLOCKS),
+        "epsilon": st.sampled_from([0.0625, 0.5]),  # With less, a narrow norm magnifies rounding.
+    }
+    operator = kind(**{name: draw(choices.get(name, flags)) for name in kind().attributes()})
+    # Around a tile, and a chunk.
+    rows = draw(st.lists(st.integers(0, 7), max_size=2) | st.sampled_from([[49], [97], [2, 101]]))
+    sizes = [draw(widths | st.just(520)), draw(widths), draw(widths)]
+    options = {"count": draw(st.integers(2, 3)), "keep": lambda: draw(flags)}
+    parts = dense_parts(operator, draw(generators), rows, *sizes, **options)
+    return operator, arranged(operator, parts, full_range=draw(flags))
+
+
+@st.composite
 def plan(draw):
     sizes = st.integers(0, 9) | st.just(2**31 - 1)
     return Plan(draw(sizes)), [np.array(draw(st.lists(sizes, max_size=20)), np.int64)]
@@ -77,8 +106,14 @@ def adam(draw):
     return AdamW(), [*tensors, np.float32([1, 0.9, 0.999, 0.01, 1e-8, 0.99])]
 
 
+BLOCK_NAMES = [
+    "Norm",
+    *(a + b for a in ("Dense", "FeedForward", "Projections") for b in ("", "Int8")),
+]
 CASES = {
     "Attention": attention(),
+    "AttentionAt": attention_at(),
+    **{name: block(getattr(dense, name)) for name in BLOCK_NAMES},
     "Plan": plan(),
     "AdamW": adam(),
     **{kind.__name__: forward(kind) for kind in (LSTM, GRU, RNN)},

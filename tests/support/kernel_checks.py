@@ -5,9 +5,12 @@ from itertools import product
 import numpy as np
 import onnxruntime
 
+from onnxseq.ops import dense
+from onnxseq.ops.attention import Attention, AttentionAt
 from onnxseq.ops.rnn import GRU, LSTM, RNN, GRUInt8, LSTMInt8, gradient
 from onnxseq.ops.rnn.int8 import quantise_weights
 from support import assert_close, node_model, numbers
+from support.dense_inputs import arranged, assert_alike, dense_parts
 
 # Around each vector width, and each tile's.
 HIDDEN_SIZES = [1, 3, 4, 7, 8, 9, 16, 17, 33, 64, 70, 130, 157]
@@ -63,13 +66,53 @@ def run_any_shape(sessions, library, operator, inputs):
         sessions[key] = open_with(library, model, threads=2)
     feeds = {n: a for n, a in zip(operator.inputs, inputs, strict=False) if a is not None}
     results = sessions[key].run(None, feeds)
-    assert_close(results, operator.evaluate(*inputs))
+    expected = operator.evaluate(*inputs)
+    if isinstance(operator, dense.Block):
+        assert_alike(operator, results, expected)
+    else:
+        assert_close(results, expected)
     return results
 
 
 def check_kernels(library):
     check_float_kernels(library)
     check_int8_kernels(library)
+    check_dense_kernels(library)
+    check_attention_kernels(library)
+
+
+def check_dense_kernels(library):
+    rng, sessions = np.random.default_rng(0), {}
+    operators = [
+        dense.Dense("gelu", norm="layer", epsilon=0.1),
+        dense.Dense("relu", transposed=True),
+        dense.FeedForward("silu", norm="rms", epsilon=0.1),
+        dense.Projections(),
+        dense.Norm(epsilon=0.1),
+        dense.DenseInt8("gelu_tanh", block=16),
+        dense.FeedForwardInt8("gelu", block=128),
+        dense.ProjectionsInt8(block=32),
+        dense.ProjectionsInt8(block=64),
+    ]
+    counts = (1, 2, 3, 4, 5, 6, 7, 13, 50, 101)
+    for operator, (index, width) in product(operators, enumerate([*HIDDEN_SIZES, 530])):
+        for rows in counts[index % 5 :: 5]:
+            parts = dense_parts(operator, rng, [rows], width + index % 2, width, width // 2 + 1)
+            run_any_shape(sessions, library, operator, arranged(operator, parts, index % 3 == 0))
+
+
+def check_attention_kernels(library):
+    rng, sessions = np.random.default_rng(0), {}
+    for index, head_size in enumerate([1, 7, 16, 32, 40, 64, 80]):
+        lengths = np.array([[1, 0, 17, 5, 33], [16, 2, 65, 3], [270, 48]][index % 3])
+        q, k, v = numbers(rng, (3, lengths.sum(), 2 * head_size))
+        steps = rng.integers(0, len(q), 5)
+        bias, positions = numbers(rng, (1, 2, 9, 9)), rng.integers(0, 9, len(q))
+        for rest in ([], [bias, positions]):
+            run_any_shape(sessions, library, Attention(2), [q, k, v, lengths, *rest])
+            run_any_shape(
+                sessions, library, AttentionAt(2), [q[steps], k, v, lengths, steps, *rest]
+            )
 
 
 def check_int8_kernels(library):

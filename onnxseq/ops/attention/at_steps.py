@@ -1,4 +1,4 @@
-"""Attention for a few steps of a batch, as when a classifier reads one position of each sequence."""
+"""Attention for a few steps, as when a classifier reads one position of each sequence."""
 
 from __future__ import annotations
 
@@ -73,7 +73,7 @@ class AttentionAt(Attending):
         bias: Any = None,
         positions: Any = None,
     ) -> ir.Value:
-        """Each query is paired with each key of its sequence, which is linear for one query in each."""
+        """Pairs each query with the keys of its sequence, which is linear for one query in each."""
         self.expect(rank(q) == 2, _QKV)
         self.expect(rank(steps) == 1, _STEPS)
         k, lengths = self._checked(op, (k, k, v), lengths, bias, positions)

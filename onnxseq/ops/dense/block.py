@@ -163,7 +163,7 @@ class Block(Operator):
         return affine(multiply(activate(first), *second) if second else activate(first), [down])
 
     def _check(self, parts: Parts[Any]) -> int:
-        """Refuses the sizes that are known not to fit, and returns the width of the first result."""
+        """Refuses the sizes that are known not to fit, and returns the first result's width."""
         sizes = list(map(self.sizes, parts.products))
         for product, (_, outputs) in zip(parts.products, sizes, strict=True):
             is_fit = product.bias is None or tuple(product.bias.shape) == (outputs,)
@@ -184,7 +184,7 @@ class Block(Operator):
         return width
 
     def _of_width(self, op: Op, x: ir.Value, width: int, expected: str) -> ir.Value:
-        """Nothing may broadcast, so a width that is not known yet is checked when the model runs."""
+        """Nothing may broadcast, so a width that is not known yet is checked at run time."""
         if dims(x)[-1] == width:
             return x
         shape = vector(op, op.Shape(x, end=rank(x) - 1), width)
