@@ -28,15 +28,16 @@ from onnxseq.runtime.backends.onnxruntime import (
 from onnxseq.runtime.feeds import Feeds
 
 # What lies behind one of these is the network's work, and not a mask or an index.
-_HEAVY = ("MatMul", "Gemm", "Conv", "Einsum", "LSTM", "GRU", "RNN", "Attention")
+_HEAVY: tuple[str, ...] = ("MatMul", "Gemm", "Conv", "Einsum", "LSTM", "GRU", "RNN", "Attention")
+_HEAVY += ("Dense", "FeedForward", "Projections")
 _KEEP_ZEROS = {*RESHAPES, "Expand", "Tile", "Slice", "Gather", "Split", "Transpose", "Cast"}
 # PyTorch's exporter stores literals as initializers, under such names.
 _LITERAL_NAME = re.compile(r"(val|scalar_tensor\w*|convert_element_type\w*|const\w*)(_\d+)?")
 
 
 class Facts:
-    def __init__(self, model: ir.Model, probes: Iterable[Feeds]) -> None:
-        """Runs the first of `probes` that the model takes."""
+    def __init__(self, model: ir.Model, probes: Iterable[Feeds], strict: bool = False) -> None:
+        """Runs the first of `probes` that the model takes. `strict` is as for Shapes."""
         graph = model.graph
         note_bodies(model)
         self._successors: dict[ir.Value, ir.Value] = {}
@@ -53,7 +54,7 @@ class Facts:
             is_heavy = any(name in node.op_type for name in _HEAVY)
             if sources and (is_heavy or self._heavy.intersection(inputs)):
                 self._heavy.update(node.outputs)
-        self._shapes = Shapes(graph, self._run(model, probes))
+        self._shapes = Shapes(graph, self._run(model, probes), strict)
         self.algebra = self._shapes.algebra
         self.seen, self.equate = self.algebra.seen, self.algebra.equate
 
@@ -81,10 +82,13 @@ class Facts:
         is_kept = value in self._shapes and value not in self._heavy
         return self._shapes.array(value) if is_kept else None
 
+    def is_steady(self, value: ir.Value) -> bool:
+        """Whether it is the same for every input."""
+        return self._original(value) in self._shapes.steady
+
     def constant(self, value: ir.Value | None) -> np.ndarray | None:
         """What it is for every input."""
-        is_steady = value is not None and self._original(value) in self._shapes.steady
-        return self.observed(value) if value is not None and is_steady else None
+        return self.observed(value) if value is not None and self.is_steady(value) else None
 
     def literal(self, value: ir.Value | None) -> np.ndarray | None:
         """The same, unless training may change it."""
@@ -131,6 +135,7 @@ class Facts:
         """`value` as it now is, with its type and fixed sizes, for operators that need them."""
         typed = op.Identity(self.current(value))
         typed.dtype, typed.shape = self.dtype(value), ir.Shape(map(fixed, self.dims(value)))
+        self._originals[typed] = self._original(value)
         return typed
 
     def _original(self, value: ir.Value) -> ir.Value:

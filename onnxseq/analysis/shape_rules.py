@@ -33,14 +33,13 @@ def _rule(*kinds: str) -> Callable[[Rule], Rule]:
 
 
 def _broadcast(shapes: Shapes, *operands: Sequence[Size]) -> list[Size | None]:
-    """Two sizes that vary are taken to be equal. Were one of them 1, a packed model would fail."""
     result: list[Size | None] = []
     for axis in range(-max(map(len, operands)), 0):
         first, *others = {dims[axis] for dims in operands if len(dims) >= -axis} - {1} or [
             number(1)
         ]
         seen = set(map(shapes.algebra.seen, (first, *others)))
-        if others and 1 in seen:
+        if others and (1 in seen or shapes.strict):
             result.append(next((size for size in (first, *others) if fixed(size)), None))
             continue
         for other in others:
@@ -71,6 +70,8 @@ def _elementwise(shapes: Shapes, node: ir.Node) -> Found:
 def of_call(shapes: Shapes, node: ir.Node) -> Found:
     """A node that `emit` wrote declares its fixed sizes rightly."""
     first = (_inputs(shapes, node) or [[]])[0]
+    if node.domain == "onnxseq.attention" and node.op_type == "Attention":
+        return [first]
     if first and works_on_last_axis(node, len(first)):
         leading = _broadcast(shapes, *(dims[:-1] for dims in _inputs(shapes, node)))
         return [[*leading, _width(shapes, node) if fixed(first[-1]) else None]]

@@ -24,8 +24,13 @@ _RANDOM = ("Random", "Bernoulli", "Multinomial", "Dropout")
 
 
 class Shapes:
-    def __init__(self, graph: ir.Graph, run: Mapping[ir.Value, np.ndarray]) -> None:
-        """`run` has an array for each input and each result that is a tensor."""
+    def __init__(self, graph: ir.Graph, run: Mapping[ir.Value, np.ndarray], strict: bool) -> None:
+        """`run` has an array for each input and each result that is a tensor.
+
+        Unless `strict`, two sizes that vary and that broadcast with each other are taken to be equal.
+        Were one of them 1, a packed model would fail.
+        """
+        self.strict = strict
         self.algebra, self._run, self._opsets = Algebra(), run, graph.opset_imports
         self._shapes: dict[ir.Value, list[Size]] = {}
         self._contents: dict[ir.Value, np.ndarray] = {}

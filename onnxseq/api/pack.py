@@ -15,6 +15,7 @@ from onnxseq.checking.packed import PackedComparison, check_ragged
 from onnxseq.checking.report import require
 from onnxseq.checking.timing import speed_ups
 from onnxseq.files import PathLike
+from onnxseq.fusing.fuser import fuse_model
 from onnxseq.model.reading import ModelSource, read_model
 from onnxseq.model.saving import write_like
 from onnxseq.packing.packer import Packed, pack_model
@@ -61,11 +62,15 @@ def pack_and_report(
     sample = None if args is None else sample_feeds(cases.signature, args)
     packed = pack_model(source, cases, sample)
     report = PackReport(dict(packed.packed.most_common()), dict(packed.native), packed.left)
+    fused = fuse_model(packed.model, cases, sample)
+    report.fused, report.pruned = dict(fused.counts.most_common()), fused.pruned
+    report.left += [("the products", f"not fused: {fused.obstacle}")] * bool(fused.obstacle)
     report.was_packed = any(node.domain in _PACKED for node in source.graph.node)
     ports = _ragged_ports(packed, cases, report.was_packed) if ragged else None
-    padded = packed.model
+    padded = packed.model = fused.model
+    changed = packed.changed or bool(fused.counts)
     result = padded if ports is None else make_ragged(padded, ports)
-    if packed.changed or ports is not None:
+    if changed or ports is not None:
         comparison = PackedComparison(source, packed)
         given = [] if sample is None else [Case("given inputs", sample)]
         require(comparison.run([*given, *cases.for_rewrites(packed.limits)]), "the packed model")
@@ -77,7 +82,7 @@ def pack_and_report(
         padded, left, report.int8_error = quantise(padded, samples, unpacked=packed.left)
         result = padded if ports is None else quantise(result, []).model
         report.left = list((dict(report.left) | dict(left)).items())
-    if timed and (int8 or packed.changed):
+    if timed and (int8 or changed):
         report.speed_up = speed_ups(source, padded, sample or cases.sentences(32), threads)
         report.timed_on = "the given inputs" if args else "a generated batch of 32 sentences"
     if path is not None:

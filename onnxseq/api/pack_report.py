@@ -14,6 +14,8 @@ class PackReport:
     packed: dict[str, int]
     native: dict[str, int]
     left: list[tuple[str, str]]
+    fused: dict[str, int] = field(default_factory=dict)
+    pruned: int = 0  # of those, how many run only on the positions that an output needs
     padded_outputs: dict[str, str] = field(default_factory=dict)  # "zero" or "unchanged"
     largest_difference: float | None = None
     quantisation_spread: float | None = None
@@ -28,9 +30,15 @@ class PackReport:
 
     def __str__(self) -> str:
         rows, by_reason = [], defaultdict(list)
-        for title, counts in (("packed", self.packed), ("native kernel", self.native)):
+        for title, counts in (
+            ("packed", self.packed),
+            ("native kernel", self.native),
+            ("fused", self.fused),
+        ):
             if counts:
                 rows.append((title, ", ".join(f"{n} {name}" for name, n in counts.items())))
+        if self.pruned:
+            rows.append(("pruned", f"{self.pruned} of them run only where an output reads them"))
         for node, reason in self.left:
             by_reason[reason].append(node)
         for reason, (first, *others) in by_reason.items():
@@ -50,8 +58,8 @@ class PackReport:
             ratios = ", ".join(f"{ratio:.2f}x {name}" for name, ratio in self.speed_up.items())
             rows.append(("speed-up", f"{ratios}, on {self.timed_on}"))
         lines = [f"{title:<15}{printable(text)}" for title, text in rows]
-        if not (self.packed or self.native) and self.int8_error is None:
-            why = "" if self.left else ": it has no standard recurrence, and no masked attention"
+        if not (self.packed or self.native or self.fused) and self.int8_error is None:
+            why = "" if self.left else ": it has no recurrence, attention or product to take over"
             why = ": it is already packed" if self.was_packed else why
             lines.append(f"Nothing to gain, so the model is unchanged{why}.")
         elif self.speed_up and max(self.speed_up.values()) < 1.05:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable
 
 import onnx
@@ -45,6 +46,12 @@ def normalised(source: onnx.ModelProto, keeps: Callable[[ir.Function], bool]) ->
         elif kind(node) in CELLS and attribute(node, "layout") and node.graph is model.graph:
             _make_time_major(model, node)
     return model
+
+
+def is_emitted(function: onnx.FunctionProto | onnx.NodeProto | ir.Function) -> bool:
+    """Whether `emit` wrote it: ours, or a user's, whose definition need not be loaded now."""
+    is_hashed = re.fullmatch("[0-9a-f]{12}", function.overload) is not None
+    return is_hashed or function.domain.startswith("onnxseq.")
 
 
 def _scale_by_channel(model: ir.Model, node: ir.Node) -> None:

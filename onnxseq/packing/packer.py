@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import json
-import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -22,12 +20,12 @@ from onnxseq.analysis.layout import Layout
 from onnxseq.analysis.padding import find_markers, real_in_run
 from onnxseq.analysis.roles import Role
 from onnxseq.errors import Left
-from onnxseq.graph.emit import tidy
+from onnxseq.graph.definition import find
 from onnxseq.model.editor import drop_unused, editing, take_over
+from onnxseq.model.finishing import STEPS_SYMBOL, finished, output_ranks
 from onnxseq.model.nodes import RESHAPES, describe, kind
-from onnxseq.model.normalise import normalised
+from onnxseq.model.normalise import is_emitted, normalised
 from onnxseq.model.protos import walk
-from onnxseq.model.signature import FORMAT_VERSION, LENGTHS_SUFFIX, METADATA_KEY
 from onnxseq.packing.match import fused_attention, recurrent, spelled_attention
 from onnxseq.packing.match.attention import FoundAttention
 from onnxseq.packing.match.recurrent import FoundRecurrence
@@ -36,7 +34,6 @@ from onnxseq.packing.match.sorting import needless_sorts
 from onnxseq.packing.rewrite import Rewriter, run_whole_rows
 from onnxseq.runtime.feeds import Feeds
 
-_SYMBOL = "packed_steps_"
 _ATTENTION = ("Softmax", *fused_attention.KINDS)
 _OP_TYPES = {name.rpartition(":")[2] for name in (*_ATTENTION, *recurrent.KINDS)}
 
@@ -68,17 +65,17 @@ class Packed:
 
 def pack_model(source: onnx.ModelProto, cases: Cases, sample: Feeds | None = None) -> Packed:
     result = Packed(source)
-    scopes = [source.graph, *(f for f in source.functions if not _is_operator(f))]
+    scopes = [source.graph, *(f for f in source.functions if not is_emitted(f))]
     nodes = (node for scope in scopes for node in walk(scope.node))
-    if any(node.op_type in _OP_TYPES and not _is_operator(node) for node in nodes):
-        _Packer(normalised(source, keeps=_is_operator), cases, sample, result).run()
+    if any(node.op_type in _OP_TYPES and not is_emitted(node) for node in nodes):
+        _Packer(normalised(source, keeps=_stays_a_call), cases, sample, result).run()
     return result
 
 
-def _is_operator(function: onnx.FunctionProto | onnx.NodeProto | ir.Function) -> bool:
-    """Whether `emit` wrote it: ours, or a user's, whose definition need not be loaded now."""
-    is_hashed = re.fullmatch("[0-9a-f]{12}", function.overload) is not None
-    return is_hashed or function.domain.startswith("onnxseq.")
+def _stays_a_call(function: ir.Function) -> bool:
+    """A fused float32 block is packed as its body, and then fused again."""
+    definition = find(function.domain, function.name, {})
+    return is_emitted(function) and not (definition and definition.trains_by_body)
 
 
 class _Packer:
@@ -95,7 +92,7 @@ class _Packer:
         if not (candidates := self._candidates()):
             return
         facts = Facts(self.model, self.probes())
-        ranks = [None if (s := facts.shape(y)) is None else len(s) for y in self.graph.outputs]
+        ranks = output_ranks(self.model, facts.shape)
         if shortcuts := needless_sorts(candidates, facts):
             with editing(self.model, "pack") as op:
                 for old, new in shortcuts:
@@ -105,7 +102,7 @@ class _Packer:
         found = list(self._found([node for node in candidates if node.graph], facts))
         paddings = self._paddings(found, facts)
         for number, padding in enumerate(paddings):
-            self._pack(Region(self.graph, facts, padding), f"{_SYMBOL}{number}")
+            self._pack(Region(self.graph, facts, padding), f"{STEPS_SYMBOL}{number}")
             later = (x for other in paddings[number + 1 :] for x in other.givers)
             drop_unused(self.model, keep=map(facts.current, later))
         with editing(self.model, "pack") as op:
@@ -210,34 +207,6 @@ class _Packer:
         )
 
     def _finish(self, ranks: Sequence[int | None]) -> None:
-        passes.IdentityEliminationPass()(self.model)
-        tidy(self.model)
-        for value in (value for node in self.graph for value in node.outputs):
-            if value.shape is not None and not value.is_graph_output():
-                # Told that two tensors have as many steps, onnxruntime fuses their sum into the
-                # layer norm after it, and on a CPU that kernel is slower than the two apart.
-                sizes = (None if str(n).startswith(_SYMBOL) else n for n in value.shape)
-                value.shape = ir.Shape(sizes) if value.type else None
-        _keep_padded(self.model)
+        self.result.model = finished(self.model, self.result.model, ranks)
         for name, (layout, markers, real) in self.zeroed.items():
             self.result.zeroed[name] = Zeroed(layout, markers, str(real.name))
-        source, self.result.model = self.result.model, ir.to_proto(self.model)
-        outputs = zip(self.result.model.graph.output, source.graph.output, ranks, strict=True)
-        for output, declared, rank in outputs:
-            output.CopyFrom(declared)  # The passes above may have refined its shape.
-            shape = output.type.tensor_type.shape if rank is not None else None
-            if shape is not None and len(shape.dim) != rank:  # onnx's checker would refuse it.
-                del shape.dim[:]
-                shape.dim.extend([onnx.TensorShapeProto.Dimension()] * (rank or 0))
-
-
-def _keep_padded(model: ir.Model) -> None:
-    """Beside our operators, `x` and `x_lengths` would be taken for a ragged batch."""
-    stored: dict[str, object] = {}
-    for key, values in (("inputs", model.graph.inputs), ("outputs", model.graph.outputs)):
-        names = [str(value.name) for value in values if not value.is_initializer()]
-        if any(name + LENGTHS_SUFFIX in names for name in names):
-            stored[key] = names
-    if stored:
-        text = json.dumps({"version": FORMAT_VERSION, **stored})
-        model.metadata_props.setdefault(METADATA_KEY, text)

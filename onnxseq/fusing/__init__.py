@@ -1,0 +1,1 @@
+"""Puts products with weights, and what follows them, on the operators of `onnxseq.dense`."""
