@@ -27,7 +27,7 @@ class Shapes:
     def __init__(self, graph: ir.Graph, run: Mapping[ir.Value, np.ndarray], strict: bool) -> None:
         """`run` has an array for each input and each result that is a tensor.
 
-        Unless `strict`, two sizes that vary and that broadcast with each other are taken to be equal.
+        Unless `strict`, two sizes that vary and broadcast with each other are taken to be equal.
         Were one of them 1, a packed model would fail.
         """
         self.strict = strict

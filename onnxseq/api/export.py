@@ -8,18 +8,20 @@ from typing import Any
 
 import onnx
 
+from onnxseq.analysis.cases import Cases
 from onnxseq.api.int8 import quantise_export
 from onnxseq.checking.validate import verify
 from onnxseq.convert.saved.files import is_saved_model
 from onnxseq.errors import Error
 from onnxseq.files import PathLike
+from onnxseq.fusing.fuser import fuse_model
 from onnxseq.model.constants import inlined
 from onnxseq.model.reading import external_data_of, read_model
 from onnxseq.model.saving import spare_weights, write_model
 from onnxseq.model.signature import Signature
 from onnxseq.nn.build import build
 from onnxseq.nn.custom import as_layer
-from onnxseq.runtime.feeds import sample_feeds
+from onnxseq.runtime.feeds import Feeds, sample_feeds
 
 
 def export(
@@ -38,7 +40,8 @@ def export(
     `args` are example inputs, which fix ranks and types only. Given a `path`, the model is
     validated, also on other shapes, and written only if it passes. `inline` writes standard
     operators only, for runtimes that load no functions, and so gives up the native kernels.
-    `int8` quantises the LSTM and GRU layers, which is about twice as fast on the native kernels.
+    `int8` quantises the LSTM and GRU layers or, without any, the products with weights and the
+    embedding tables, which is at least twice as fast on the native kernels.
     """
     is_saved = is_saved_model(source)
     if weights is not None and not is_saved:
@@ -49,6 +52,7 @@ def export(
         return export_module(source, args, path, kwargs, inline, int8)
     if kwargs:
         raise Error("export: only a PyTorch module takes kwargs")
+    model = None
     if is_saved:
         from onnxseq.api.from_saved import export_saved
 
@@ -63,13 +67,19 @@ def export(
         built = build(as_layer(source), args)
         spare_weights(path, built.weight_files)
         truth, must_run = built.model, built.runs_user_code
+        if not inline:
+            model = fuse_model(truth, Cases(truth), _sample(truth, args)).model
 
-    model = inlined(truth) if inline and not int8 else truth
+    model = model or (inlined(truth) if inline and not int8 else truth)
     if path is not None or must_run:
         verify(model, args, truth)
     if int8:
-        samples = [] if args is None else [sample_feeds(Signature.of(truth), args)]
-        model = quantise_export(truth, samples, inline)
+        sample = _sample(truth, args)
+        model = quantise_export(model, [] if sample is None else [sample], inline)
     if path is not None:
         write_model(model, path)
     return model
+
+
+def _sample(model: onnx.ModelProto, args: tuple[Any, ...] | None) -> Feeds | None:
+    return None if args is None else sample_feeds(Signature.of(model), args)

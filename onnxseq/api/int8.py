@@ -3,23 +3,39 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Sequence
-from typing import NamedTuple
+from bisect import bisect_left
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
 
+import numpy as np
 import onnx
 
+from onnxseq.analysis.cases import Cases
+from onnxseq.api.fuse import fused_and_checked
+from onnxseq.checking.accuracy import Accuracy, Judge
 from onnxseq.checking.int8 import check_int8
+from onnxseq.errors import Error
+from onnxseq.graph.definition import is_built_in
 from onnxseq.model.constants import inlined
-from onnxseq.quantise.recurrent import to_int8
+from onnxseq.model.operators import our_nodes
+from onnxseq.quantise import dense, recurrent
 from onnxseq.runtime.feeds import Feeds
+from onnxseq.runtime.runner import Runner
 
 USUAL_ERROR = 0.05  # About 1% is typical.
+LEAST_COSINE = 0.999
+_INTEGER_PRODUCTS = ("DynamicQuantize", "MatMulInteger", "QLinearMatMul", "MatMulNBits")
+
+Reasons = list[tuple[str, str]]  # a node, and why it stays float32
 
 
-class Quantised(NamedTuple):
+@dataclass
+class Quantised:
     model: onnx.ModelProto
-    left: list[tuple[str, str]]
-    error: float  # relative to the float32 outputs
+    left: Reasons
+    error: float = 0.0  # relative to the float32 outputs
+    accuracy: Accuracy | None = None  # of products
+    kept: Collection[int] = ()  # the layers that stay float32 for its sake
 
 
 def quantise(
@@ -27,20 +43,79 @@ def quantise(
     samples: Sequence[Feeds],
     inline: bool = False,
     unpacked: Sequence[tuple[str, str]] = (),
+    like: Quantised | None = None,
 ) -> Quantised:
-    truth, left = to_int8(source, unpacked)
-    model = inlined(truth) if inline else truth
-    return Quantised(model, left, check_int8(model, truth, source, samples))
+    """The recurrences or, without any, the products. `like` is a twin that chose its layers."""
+    model, left = recurrent.to_int8(source, unpacked)
+    result = Quantised(model, left) if model else _products(source, samples, left, like)
+    truth = result.model
+    result.model = inlined(truth) if inline else truth
+    result.error = check_int8(result.model, truth, source, samples)
+    return result
 
 
 def quantise_export(
     source: onnx.ModelProto, samples: Sequence[Feeds], inline: bool
 ) -> onnx.ModelProto:
     """`export` has no report, so it warns of what `pack` would print."""
-    model, left, error = quantise(source, samples, inline)
-    messages = [f"{node} is {why}" for node, why in left]
-    if not error <= USUAL_ERROR:
-        messages.append(f"int8 changes an output by {error:.0%}, so check the model's accuracy")
+    result = quantise(source, samples, inline)
+    messages = [f"{node} is {why}" for node, why in result.left]
+    if result.accuracy is None and not result.error <= USUAL_ERROR:
+        messages.append(
+            f"int8 changes an output by {result.error:.0%}, so check the model's accuracy"
+        )
     for message in messages:
         warnings.warn(message, stacklevel=3)
-    return model
+    return result.model
+
+
+def _products(
+    source: onnx.ModelProto, samples: Sequence[Feeds], left: Reasons, like: Quantised | None
+) -> Quantised:
+    if any(is_built_in(type(own)) and "Int8" in node.op_type for node, own in our_nodes(source)):
+        raise _nothing_to_quantise("it is quantised already")
+    cases = Cases(source)
+    fused = fused_and_checked(source, cases, next(iter(samples), None))
+    model, layers, more = dense.to_int8(fused, like.kept if like else ())
+    left = [*left, *more]
+    if model is None:
+        reasons = "; ".join(f"{name} is {why}" for name, why in left)
+        is_done = any(node.op_type.startswith(_INTEGER_PRODUCTS) for node in source.graph.node)
+        raise _nothing_to_quantise(
+            reasons or ("it is quantised already" if is_done else "it has none")
+        )
+    if like is not None:
+        return Quantised(model, left)
+    judge = Judge(fused, cases, samples)
+    if _is_enough(accuracy := judge.accuracy(Runner(model, "auto").results)):
+        return Quantised(model, left, accuracy=accuracy)
+    kept = _worst_layers(fused, len(layers), judge)
+    model = dense.to_int8(fused, kept).model or model
+    why = f"not int8, to keep the cosine at {LEAST_COSINE}"
+    left += [(layers[number], why) for number in sorted(kept)]
+    return Quantised(model, left, accuracy=judge.accuracy(Runner(model, "auto").results), kept=kept)
+
+
+def _worst_layers(source: onnx.ModelProto, count: int, judge: Judge) -> list[int]:
+    """The fewest that must stay float32, in the order of the harm that each does alone."""
+    runner = Runner(dense.to_int8(source, switches=True).model or source, "auto")
+
+    def accuracy(in_int8: Sequence[int]) -> Accuracy:
+        flags = {dense.SWITCHES: np.isin(np.arange(count), in_int8)}
+        return judge.accuracy(lambda feeds: runner.results(feeds | flags))
+
+    order = sorted(range(count), key=lambda number: accuracy([number]).mean_cosine or 0)
+    return order[
+        : bisect_left(range(count), True, 1, key=lambda n: _is_enough(accuracy(order[n:])))
+    ]
+
+
+def _is_enough(accuracy: Accuracy) -> bool:
+    return accuracy.mean_cosine is None or accuracy.mean_cosine >= LEAST_COSINE
+
+
+def _nothing_to_quantise(reason: str) -> Error:
+    return Error(
+        "int8: expected a model with a ragged LSTM or GRU, or with products of float32 weights, "
+        f"to quantise, but {reason}"
+    )

@@ -35,11 +35,12 @@ def pack(
     int8: bool = False,
     verbose: bool = False,
 ) -> onnx.ModelProto:
-    """The same model, with the same inputs and outputs, without the work on padding.
+    """The same model, with the same inputs and outputs, without the work on padding, and fused.
 
     The result is compared with the source, on generated inputs and on `args`, and written to `path`
     only if they agree. `ragged` gives it ragged inputs and outputs in place of padded ones.
-    `int8` quantises its LSTM and GRU layers. `verbose` also times the two, and prints a report.
+    `int8` quantises its LSTM and GRU layers or, if it has none, its products with weights and its
+    embedding tables. `verbose` also times the two, and prints a report.
     """
     packed, report = pack_and_report(model, path, args, ragged, int8=int8, timed=verbose)
     if verbose:
@@ -79,9 +80,10 @@ def pack_and_report(
         _describe(report, comparison, [] if ragged else [y.name for y in source.graph.output])
     if int8:
         samples = [] if sample is None else [sample]
-        padded, left, report.int8_error = quantise(padded, samples, unpacked=packed.left)
-        result = padded if ports is None else quantise(result, []).model
-        report.left = list((dict(report.left) | dict(left)).items())
+        done = quantise(padded, samples, unpacked=packed.left)
+        padded, report.int8_error, report.int8_accuracy = done.model, done.error, done.accuracy
+        result = padded if ports is None else quantise(result, [], like=done).model
+        report.left = list((dict(report.left) | dict(done.left)).items())
     if timed and (int8 or changed):
         report.speed_up = speed_ups(source, padded, sample or cases.sentences(32), threads)
         report.timed_on = "the given inputs" if args else "a generated batch of 32 sentences"

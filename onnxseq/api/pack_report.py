@@ -6,6 +6,7 @@ from collections import defaultdict
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
+from onnxseq.checking.accuracy import Accuracy
 from onnxseq.errors import printable
 
 
@@ -20,6 +21,7 @@ class PackReport:
     largest_difference: float | None = None
     quantisation_spread: float | None = None
     int8_error: float | None = None  # root mean square, relative to the float32 outputs
+    int8_accuracy: Accuracy | None = None
     batches: int = 0
     speed_up: dict[str, float] = field(default_factory=dict)
     timed_on: str = ""
@@ -52,7 +54,9 @@ class PackReport:
             if self.quantisation_spread is not None:
                 text += f" (quantised, it differs from itself by {self.quantisation_spread:.2g})"
             rows.append(("difference", text))
-        if self.int8_error is not None:
+        if self.int8_accuracy is not None:
+            rows.append(("int8", str(self.int8_accuracy)))
+        elif self.int8_error is not None:
             rows.append(("int8", f"moves the outputs by {self.int8_error:.2%} of their size"))
         if self.speed_up:
             ratios = ", ".join(f"{ratio:.2f}x {name}" for name, ratio in self.speed_up.items())

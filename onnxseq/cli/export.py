@@ -41,7 +41,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--inline", action="store_true", help="standard operators only, as OpenVINO needs"
     )
-    parser.add_argument("--int8", action="store_true", help="quantise the LSTM and GRU layers")
+    parser.add_argument(
+        "--int8", action="store_true", help="quantise the recurrences, or else the products"
+    )
 
 
 def main(options: argparse.Namespace) -> int:

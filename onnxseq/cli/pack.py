@@ -19,7 +19,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     common.add_samples(parser, _MOST_LINES)
     parser.add_argument("-o", "--output", help="the packed .onnx file; default: only report")
     parser.add_argument("--ragged", action="store_true", help="take and give ragged batches")
-    parser.add_argument("--int8", action="store_true", help="quantise the LSTM and GRU layers")
+    parser.add_argument(
+        "--int8", action="store_true", help="quantise the recurrences, or else the products"
+    )
     common.add_threads(parser)
 
 

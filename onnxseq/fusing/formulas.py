@@ -155,7 +155,7 @@ def _number(value: ir.Value, reader: ir.Node, rows: Rows) -> Formula:
     if array is None or array.size != 1 or not math.isfinite(number := float(array.item())):
         return None
     if rows.facts.literal(value) is None:
-        # Optimisers store constants as initializers. One that does nothing is a weight at its start.
+        # Optimisers store constants as initializers. One that does nothing is a new weight.
         is_idle = number == (0 if kind(reader) in ("Add", "Sub") else 1)
         if array.ndim or is_idle or not value.is_initializer() or LEARNED in value.metadata_props:
             return None

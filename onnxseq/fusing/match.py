@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator
+from typing import Any
 
 import onnx_ir as ir
 
@@ -159,7 +160,8 @@ class Matcher:
             for reader in self.rows.readers(before.y):
                 vector = other_operand(reader, before.y) if kind(reader) == op_type else None
                 if before.norm and self.rows.is_vector(vector, before.y):
-                    norm = before.norm._replace(**{role: vector})
+                    changes: dict[str, Any] = {role: vector}
+                    norm = before.norm._replace(**changes)
                     yield before.then(*reader.outputs, norm=norm)
 
         return self._grown(found, step)

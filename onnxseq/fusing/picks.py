@@ -13,7 +13,7 @@ from onnxseq.fusing.rows import Rows, shape_with
 from onnxseq.graph.building import FLOAT, INT64, Op, count_to, shaped, size
 from onnxseq.graph.definition import Operator
 from onnxseq.graph.emit import emit
-from onnxseq.model.editor import copy_of, take_over
+from onnxseq.model.editor import copy_of, name_after, take_over
 from onnxseq.model.nodes import ELEMENTWISE, attribute, kind, operands
 from onnxseq.model.operators import operator_of
 from onnxseq.ops.attention import Attention, AttentionAt
@@ -139,7 +139,7 @@ class Pick:
                 rest = [x and self.facts.view(op, x) for x in inputs[1:]]
                 y = emit(op, AttentionAt(operator.heads), inputs[0], *rest[:3], steps, *rest[3:])
             elif operator is not None:
-                y = emit(op, operator, *inputs)
+                name_after(y := emit(op, operator, *inputs), node)
             else:
                 y = inputs[0] if self.rows.is_view(node) else copy_of(op, node, inputs)[0]
                 y = y if y is inputs[0] else self._flat(op, y, node.outputs[0])

@@ -12,7 +12,7 @@ from onnxseq.fusing.products import MOST_PARTS
 from onnxseq.fusing.rows import Rows, shape_with
 from onnxseq.graph.building import TO_THE_END, Op, dims, rank, shaped
 from onnxseq.graph.emit import emit
-from onnxseq.model.editor import take_over
+from onnxseq.model.editor import name_after, take_over
 from onnxseq.model.nodes import attribute, kind
 from onnxseq.model.operators import operator_of
 from onnxseq.ops.dense import Block, Dense, FeedForward, Norm, Parts, Product, Projections
@@ -53,6 +53,7 @@ def emit_found(op: Op, found: Found, rows: Rows) -> None:
     )
     y = emit(op, operator, *operator.arrange(parts))
     y.producer().meta[IS_NEW] = True
+    name_after(y, (*found.shared, *found.values)[0].producer())
     facts.inherit(take_over(op, found.y, y), found.y)
     _restate_shapes(op, found, rows)
 
@@ -73,6 +74,7 @@ def join_projections(op: Op, rows: Rows) -> None:
             joined = Projections(bool(attribute(nodes[0], "transposed")))
             parts = Parts(each[0].x, [own.products[0] for own in each])
             for node, y in zip(nodes, emit(op, joined, *joined.arrange(parts)), strict=True):
+                name_after(y, nodes[0])
                 rows.facts.inherit(take_over(op, node.outputs[0], y), node.outputs[0])
 
 

@@ -79,6 +79,12 @@ def copy_of(
     return list(copy.outputs)
 
 
+def name_after(new: ir.Value, old: ir.Node | None) -> None:
+    """Gives the node behind `new` the name by which users know the one that it replaces."""
+    if (node := new.producer()) and old and old.name:
+        node.name, node.meta["is_copy"] = old.name, True
+
+
 def take_over(op: Op, old: ir.Value, new: ir.Value) -> ir.Value:
     """Has `new` stand for `old` from now on."""
     if old.is_graph_output():

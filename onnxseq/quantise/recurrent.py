@@ -9,7 +9,7 @@ import numpy as np
 import onnx
 import onnx_ir as ir
 
-from onnxseq.errors import CheckFailed, Error, Left
+from onnxseq.errors import CheckFailed, Left
 from onnxseq.graph.building import FLOAT, INT64, Op, shaped
 from onnxseq.graph.emit import emit, tidy
 from onnxseq.model.constants import computed_weights
@@ -20,13 +20,12 @@ from onnxseq.ops import rnn
 from onnxseq.ops.rnn.int8 import quantise_weights
 
 _INT8_FORMS = {rnn.LSTM: rnn.LSTMInt8, rnn.GRU: rnn.GRUInt8}
-_QUANTISED = ("LSTMInt8", "GRUInt8", "DynamicQuantizeLSTM")
 
 
 def to_int8(
     source: onnx.ModelProto, unpacked: Sequence[tuple[str, str]] = ()
-) -> tuple[onnx.ModelProto, list[tuple[str, str]]]:
-    """The new model, and the nodes that stay float32, each with the reason.
+) -> tuple[onnx.ModelProto | None, list[tuple[str, str]]]:
+    """The new model, if any node has changed, and the nodes that stay float32, with reasons.
 
     `unpacked` are the nodes that `pack` left, with its reasons.
     """
@@ -44,13 +43,7 @@ def to_int8(
                 left.append((describe(node), f"not int8, since {why}"))
     left += _standard_layers(model.graph, dict(unpacked))
     if not changed:
-        reasons = "; ".join(f"{name} is {why}" for name, why in left)
-        if not left and any(node.op_type in _QUANTISED for node in model.graph):
-            reasons = "it is quantised already"
-        raise Error(
-            "int8: expected a model with a ragged LSTM or GRU to quantise, "
-            f"but {reasons or 'it has none'}"
-        )
+        return None, left
     tidy(model)
     return ir.to_proto(model), left
 

@@ -1,0 +1,23 @@
+"""Fusing, for the verbs that have no comparison with their source to cover it."""
+
+from __future__ import annotations
+
+import onnx
+
+from onnxseq.analysis.cases import Case, Cases
+from onnxseq.checking.packed import PackedComparison
+from onnxseq.checking.report import require
+from onnxseq.fusing.fuser import fuse_model
+from onnxseq.packing.packer import Packed
+from onnxseq.runtime.feeds import Feeds
+
+
+def fused_and_checked(
+    source: onnx.ModelProto, cases: Cases, sample: Feeds | None
+) -> onnx.ModelProto:
+    model = fuse_model(source, cases, sample).model
+    if model is not source:
+        given = [] if sample is None else [Case("given inputs", sample, True)]
+        comparison = PackedComparison(source, Packed(model))
+        require(comparison.run([*given, *cases.for_rewrites()]), "the fused model")
+    return model

@@ -1,0 +1,169 @@
+"""Replaces a model's fused products, and its embedding tables, by their int8 forms."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection, Sequence
+from functools import cache
+from typing import Any, NamedTuple
+
+import numpy as np
+import onnx
+import onnx_ir as ir
+
+from onnxseq.errors import Left
+from onnxseq.graph.building import BOOL, FLOAT, Op
+from onnxseq.graph.emit import emit, tidy
+from onnxseq.model.constants import computed_weights
+from onnxseq.model.editor import copy_of, editing, name_after, take_over
+from onnxseq.model.nodes import attribute, describe, kind, operands
+from onnxseq.model.operators import operator_of
+from onnxseq.ops import dense
+from onnxseq.ops.dense.rotation import BLOCKS, quantise_weights, rounded_up
+from onnxseq.ops.rounding import LEAST_PEAK, MAX_FEATURES
+
+#: The input of a model with switches: whether each layer runs in int8.
+SWITCHES = "onnxseq/in int8"
+_INT8_FORMS = {
+    dense.Dense: dense.DenseInt8,
+    dense.FeedForward: dense.FeedForwardInt8,
+    dense.Projections: dense.ProjectionsInt8,
+}
+_MOST_PADDING = 1.125  # of a row, to fill a larger block
+_LEAST_TABLE = 0.02  # of all weights. A smaller table, as of positions, has little to save.
+
+
+class Result(NamedTuple):
+    model: onnx.ModelProto | None  # None without a product to quantise
+    layers: list[str]  # those that can be int8, in the order of the switches
+    left: list[tuple[str, str]]
+
+
+def to_int8(source: onnx.ModelProto, kept: Collection[int] = (), switches: bool = False) -> Result:
+    """Layers `kept` stay float32. With `switches`, each runs in both ways, and an input chooses."""
+    model, left = ir.from_proto(source), []
+    layers: list[str] = []
+    graph, flags, has_product = model.graph, ir.val(SWITCHES, BOOL, [None]), False
+    with editing(model, "int8") as op:
+        quantiser = _Quantiser(op, graph)
+        for node in list(graph):
+            try:
+                if (build := quantiser.builder_of(node)) is None:
+                    continue
+            except Left as why:
+                left.append((describe(node), f"not int8, since {why}"))
+                continue
+            number, has_product = len(layers), has_product or kind(node) != "Gather"
+            layers.append(describe(node))
+            if number in kept:
+                continue
+            results = build()
+            if switches:
+                pairs = zip(results, copy_of(op, node, node.inputs), strict=True)
+                results = [op.Where(op.Gather(flags, number), *pair) for pair in pairs]
+            for old, new in zip(node.outputs, results, strict=True):
+                new.type, new.shape = old.type or new.type, old.shape
+                take_over(op, old, new)
+        if switches:
+            flags.const_value = ir.tensor(np.ones(len(layers), bool))
+            graph.inputs.append(flags)
+            graph.register_initializer(flags)
+    if not has_product:
+        return Result(None, [], left)
+    tidy(model)
+    return Result(ir.to_proto(model), layers, left)
+
+
+def block_for(depths: Sequence[int]) -> int:
+    """A larger block spreads an outlier further."""
+    least = BLOCKS[0]
+    return max(
+        block
+        for block in BLOCKS
+        if all(rounded_up(n, block) <= _MOST_PADDING * rounded_up(n, least) for n in depths)
+    )
+
+
+class _Quantiser:
+    def __init__(self, op: Op, graph: ir.Graph) -> None:
+        self._op, self._opsets, self._count = op, graph.opset_imports, 0
+        tensors = [value.const_value for value in graph.initializers.values()]
+        self._total = sum(tensor.size for tensor in tensors if tensor is not None)
+        # Shared weights stay shared.
+        self._weights, self._signs = cache(_finite), cache(self._new_signs)
+        self._matrix, self._table = cache(self._new_matrix), cache(self._new_table)
+
+    def builder_of(self, node: ir.Node) -> Callable[[], Sequence[ir.Value]] | None:
+        """What emits the node's int8 form, if it has one."""
+        operator = operator_of(node, self._opsets)
+        if kind(node) == "Gather" and self._is_table(node):
+            self._weights(node.inputs[0])
+            return lambda: [self._look_up(node)]
+        if not isinstance(operator, dense.Block) or type(operator) not in _INT8_FORMS:
+            return None
+        if any(x is not None and (x.dtype is None or x.shape is None) for x in node.inputs):
+            raise Left("the model does not declare the types of its inputs")
+        parts = operator.parts(node.inputs)
+        depths = [self._weights(p.weights).shape[operator.transposed] for p in parts.products]
+        if max(depths) > MAX_FEATURES:
+            raise Left(f"it has more than {MAX_FEATURES} inputs")
+        return lambda: self._products(node, operator, block_for(depths))
+
+    def _is_table(self, node: ir.Node) -> bool:
+        table = operands(node, 1)[0]
+        tensor = ir.convenience.get_const_tensor(table)
+        if tensor is None or tensor.dtype != FLOAT or len(tensor.shape) != 2:
+            return False
+        # Another kind of reader would keep the float32 table in the file.
+        is_free = all(
+            kind(n) == "Gather" or n.domain == dense.Dense.domain for n in table.consumers()
+        )
+        is_large = tensor.size >= _LEAST_TABLE * self._total and tensor.shape.numpy()[1] > 4
+        return is_free and is_large and attribute(node, "axis", 0) in (0, -2)
+
+    def _products(self, node: ir.Node, operator: dense.Block, block: int) -> Sequence[ir.Value]:
+        options = {name: v for name, v in operator.attributes().items() if name != "transposed"}
+        form, parts = (
+            _INT8_FORMS[type(operator)](block=block, **options),
+            operator.parts(node.inputs),
+        )
+        products = [
+            self._matrix(product.weights, operator.transposed, block)._replace(bias=product.bias)
+            for product in parts.products
+        ]
+        results = emit(self._op, form, *form.arrange(parts._replace(products=products)))
+        results = results if isinstance(results, tuple) else [results]
+        name_after(results[0], node)
+        return results
+
+    def _look_up(self, node: ir.Node) -> ir.Value:
+        op, (table, ids) = self._op, node.inputs
+        whole, scales = self._table(table)
+        [rows] = copy_of(op, node, [whole, ids])
+        [factors] = copy_of(op, node, [scales, ids])  # Its name may be the message for a wrong id.
+        return op.Mul(op.Cast(rows, to=FLOAT), factors)
+
+    def _new_table(self, table: ir.Value) -> list[ir.Value]:
+        weights = self._weights(table)
+        scales = np.abs(weights).max(1, keepdims=True, initial=LEAST_PEAK) / np.float32(127)
+        return [self._stored(x) for x in (np.rint(weights / scales).astype(np.int8), scales)]
+
+    def _new_matrix(self, value: ir.Value, transposed: bool, block: int) -> dense.Product[Any]:
+        weights = self._weights(value) if transposed else self._weights(value).T
+        signs: Any = self._signs(weights.shape[1])
+        whole, scales = quantise_weights(weights, signs.const_value.numpy(), block)
+        return dense.Product(self._stored(whole), None, self._stored(scales), signs)
+
+    def _new_signs(self, count: int) -> ir.Value:
+        return self._stored(
+            np.random.default_rng(count).choice(np.array([-1, 1], np.float32), count)
+        )
+
+    def _stored(self, array: np.ndarray) -> ir.Value:
+        self._count += 1
+        return self._op.initializer(ir.tensor(array), f"int8/{self._count}")
+
+
+def _finite(value: ir.Value) -> np.ndarray:
+    if not np.isfinite(weights := computed_weights(value)).all():
+        raise Left("its weights are not finite")
+    return weights
