@@ -11,15 +11,15 @@ from collections.abc import Callable
 from pathlib import Path
 
 _FLAGS = {
-    "avx512": ["-DLANES=16", "-mavx512f", "-mfma"],
-    "avx2": ["-DLANES=8", "-mavx2", "-mfma"],
-    "baseline": ["-DLANES=4"],
+    **dict.fromkeys(("avx512", "avx512vnni"), ("-DLANES=16", "-mavx512f", "-mfma")),
+    **dict.fromkeys(("avx2", "avxvnni"), ("-DLANES=8", "-mavx2", "-mfma")),
+    **dict.fromkeys(("baseline", "neondot"), ("-DLANES=4",)),
 }
 
 
 @functools.cache
 def multiply_adds(instruction_set: str) -> Callable[[int], float]:
-    flags = ["-O3", "-ffp-contract=fast", *_FLAGS[instruction_set.removesuffix("vnni")]]
+    flags = ["-O3", "-ffp-contract=fast", *_FLAGS[instruction_set]]
     with tempfile.TemporaryDirectory() as folder:
         source, library = Path(__file__).with_suffix(".cpp"), Path(folder, "peak.so")
         compiler = os.environ.get("CXX", "c++")

@@ -155,7 +155,7 @@ def test_nothing_is_sorted_or_given_a_state_in_vain(kind):
 def test_the_tagger_embeds_and_scores_real_steps_only():
     nodes = [node.op_type for node in exported(torch_models.Tagger)[1].graph.node]
     assert nodes.index("FromPadded") < nodes.index("Gather")
-    assert nodes.index("MatMul") < nodes.index("ToPadded")
+    assert nodes.index("Dense") < nodes.index("ToPadded")
 
 
 @pytest.mark.slow

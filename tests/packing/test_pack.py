@@ -243,7 +243,9 @@ def test_the_command_keeps_metadata_names_and_external_data(tmp_path, capsys):
     assert (tmp_path / "out.onnx.data").stat().st_size >= (tmp_path / "weights").stat().st_size
     assert (packed.doc_string, packed.metadata_props) == (source.doc_string, source.metadata_props)
     assert products
-    assert products <= {node.name for node in packed.graph.node}
+    # A feed-forward block has the name of its first product.
+    lost = products - {node.name for node in packed.graph.node}
+    assert lost == {f"/model/encoder/layer.{i}/output/dense/MatMul" for i in (0, 1)}
     assert {t.name for t in source.graph.initializer} <= {t.name for t in packed.graph.initializer}
     assert_same(source, packed, token_feeds(MASKS), REAL)
 

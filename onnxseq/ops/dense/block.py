@@ -97,10 +97,11 @@ class Block(Operator):
     def multiply(
         self, op: Op, x: ir.Value, products: Sequence[Product[ir.Value]]
     ) -> list[ir.Value]:
-        return [
-            op.MatMul(x, op.Transpose(p.weights) if self.transposed else p.weights)
-            for p in products
-        ]
+        """`x` times each one's weights, plus its bias."""
+        if rank(x) == 2:
+            return [op.Gemm(x, p.weights, p.bias, transB=int(self.transposed)) for p in products]
+        matrices = (op.Transpose(p.weights) if self.transposed else p.weights for p in products)
+        return [biased(op, op.MatMul(x, w), p) for w, p in zip(matrices, products, strict=True)]
 
     def run(self, *arrays: Array | None) -> Any:
         parts = self.parts(arrays)
@@ -127,10 +128,7 @@ class Block(Operator):
 
         def affine(x: ir.Value, products: Sequence[Product[ir.Value]]) -> list[ir.Value]:
             pairs = zip(self.multiply(op, x, products), products, strict=True)
-            return [
-                shaped(y if p.bias is None else op.Add(y, p.bias), [*leading, self.sizes(p)[1]])
-                for y, p in pairs
-            ]
+            return [shaped(y, [*leading, self.sizes(p)[1]]) for y, p in pairs]
 
         def activate(x: ir.Value) -> ir.Value:
             return ACTIVATIONS[self.activation].lower(op, x)
@@ -190,6 +188,10 @@ class Block(Operator):
         shape = vector(op, op.Shape(x, end=rank(x) - 1), width)
         checked = op.Reshape(x, shape, allowzero=1, _name=check_name(self.label(), expected))
         return shaped(checked, [*dims(x)[:-1], width])
+
+
+def biased(op: Op, y: ir.Value, product: Product[ir.Value]) -> ir.Value:
+    return y if product.bias is None else op.Add(y, product.bias)
 
 
 def _has_rows(x: Any, width: int) -> bool:

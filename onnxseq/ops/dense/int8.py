@@ -10,7 +10,7 @@ import onnx_ir as ir
 
 from onnxseq.graph.building import FLOAT, Op, constant, dims, rank, reshape, shaped, vector
 from onnxseq.graph.definition import operator
-from onnxseq.ops.dense.block import Block, Product
+from onnxseq.ops.dense.block import Block, Product, biased
 from onnxseq.ops.dense.rotation import BLOCKS, as_matrix, rotated, rounded_up, stored_shape
 from onnxseq.ops.rounding import MAX_FEATURES, integer_product, round_rows, rounded, unsigned
 
@@ -68,7 +68,7 @@ class Int8Block(Block):
             matrix = op.Reshape(op.Transpose(product.weights, perm=[1, 3, 0, 2]), [padded, -1])
             matrix = op.Slice(matrix, [0], [self.sizes(product)[1]], [1])
             sums = op.Cast(integer_product(op, rows, unsigned(op, matrix)), to=FLOAT)
-            results.append(op.Mul(op.Mul(sums, product.scale), scales))
+            results.append(biased(op, op.Mul(op.Mul(sums, product.scale), scales), product))
         return results
 
 

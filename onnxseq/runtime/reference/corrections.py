@@ -28,6 +28,13 @@ class Gather(OpRun):
             raise
 
 
+class Flatten(OpRun):
+    """onnx's fails on an empty tensor."""
+
+    def _run(self, x: Array, axis: int = 1) -> tuple[Array]:
+        return (x.reshape(math.prod(x.shape[:axis]), math.prod(x.shape[axis:])),)
+
+
 class Loop(OpRun):
     """onnx's does not run without a condition, and flattens its scan outputs."""
 
@@ -120,7 +127,7 @@ class RMSNormalization(OpRun):
 
 
 def corrections(opset: int) -> list[type[OpRun]]:
-    chosen: list[type[OpRun]] = [Erf, Gather, LayerNormalization, Loop, ScatterElements]
+    chosen: list[type[OpRun]] = [Erf, Flatten, Gather, LayerNormalization, Loop, ScatterElements]
     chosen += [RMSNormalization, Conv, ConvTranspose, AveragePool, MaxPool, LSTM, GRU, RNN]
     chosen += [Softmax, type("LogSoftmax", (Softmax,), {})] if opset < 13 else [LogSoftmax]
     return [*chosen, BatchNormalization] if opset < 14 else chosen
