@@ -24,6 +24,8 @@ from onnxseq.runtime.runner import Runner
 
 USUAL_ERROR = 0.05  # About 1% is typical.
 LEAST_COSINE = 0.999
+# Random ids are no language, and BERT loses five times as much on them as on text.
+SUSPECT_ON_RANDOM_IDS = 0.995
 _INTEGER_PRODUCTS = ("DynamicQuantize", "MatMulInteger", "QLinearMatMul", "MatMulNBits")
 
 Reasons = list[tuple[str, str]]  # a node, and why it stays float32
@@ -87,7 +89,8 @@ def _products(
     if like is not None:
         return Quantised(model, left)
     judge = Judge(fused, cases, samples)
-    if _is_enough(accuracy := judge.accuracy(Runner(model, "auto").results)):
+    accuracy = judge.accuracy(Runner(model, "auto").results)
+    if _is_enough(accuracy, SUSPECT_ON_RANDOM_IDS if judge.is_on_random_ids else LEAST_COSINE):
         return Quantised(model, left, accuracy=accuracy)
     kept = _worst_layers(fused, len(layers), judge)
     model = dense.to_int8(fused, kept).model or model
@@ -110,8 +113,8 @@ def _worst_layers(source: onnx.ModelProto, count: int, judge: Judge) -> list[int
     ]
 
 
-def _is_enough(accuracy: Accuracy) -> bool:
-    return accuracy.mean_cosine is None or accuracy.mean_cosine >= LEAST_COSINE
+def _is_enough(accuracy: Accuracy, least: float = LEAST_COSINE) -> bool:
+    return accuracy.mean_cosine is None or accuracy.mean_cosine >= least
 
 
 def _nothing_to_quantise(reason: str) -> Error:

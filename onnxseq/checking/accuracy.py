@@ -47,8 +47,13 @@ class Judge:
     def __init__(self, source: onnx.ModelProto, cases: Cases, samples: Sequence[Feeds]) -> None:
         self._markers, runner = markers_among(cases.roles), Runner(source, "auto")
         self._on, self._truths = "the given inputs", list(_taken(runner, samples))
+        self.is_on_random_ids = not self._truths and any(role.id_limit for role in cases.roles)
         if not self._truths:
-            self._on = "generated inputs"
+            self._on = (
+                "random ids, which may overstate the loss"
+                if self.is_on_random_ids
+                else "generated inputs"
+            )
             self._truths = list(_taken(runner, [cases.sentences(_GENERATED)]))
         if not self._truths:
             self._truths = list(_taken(runner, [case.feeds for case in cases.usual()]))
