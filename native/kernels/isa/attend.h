@@ -43,7 +43,10 @@ class Attender {
       const float factor = totals_[query] == 0 ? 0 : 1 / totals_[query];
       const float* const from = mixed_ + query * padded_;
       float* const to = span_.y + query * span_.stride;
-      for_each_vector(size_, [=](Size d, Size n) { store(to + d, load(from + d) * factor, n); });
+      for_each_vector(size_, [&](Size d, Size n) {
+        prefetch(span_.q, query * span_.stride + size_ + d), prefetch(to, size_ + d);
+        store(to + d, load(from + d) * factor, n);
+      });
     }
   }
 
@@ -87,6 +90,7 @@ class Attender {
       const float *const v = span_.v + origin + key * span_.stride;
       float *const keys = keys_ + key * padded, *const values = values_ + key * kPanel;
       for_each_vector(size, [=](Size d, Size n) {
+        prefetch(k, size + d), prefetch(v, size + d);  // for the next head
         store(keys + d, load(k + d, n));
         store(values + d / kPanel * kPanel * kKeys + d % kPanel, load(v + d, n));
       });

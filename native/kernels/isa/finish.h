@@ -31,7 +31,7 @@ inline void finish_with(const Finish& finish, const float* c, Size c_stride, Til
 
 // One copy serves every shape of tile, and leaves the multiply loop all of the registers.
 __attribute__((noinline)) void finish_tile(const Finish& finish, const float* c, Size c_stride,
-                                           Tile tile) {
+                                           const Tile& tile) {
   const auto with = [&](auto activate) ONNXSEQ_INLINE {
     finish_with(finish, c, c_stride, tile, activate);
   };

@@ -13,7 +13,9 @@ namespace {
 // `x` is within 127 of zero.
 inline void store_rounded(uint8_t* to, Vec x) {
   const Words whole = Words(x + (kRounder + 128));
-#if defined(__AVX2__) && ONNXSEQ_LANES == 8
+#if defined(__AVX512F__)
+  _mm512_mask_cvtepi32_storeu_epi8(to, 0xffff, __m512i(whole));
+#elif defined(__AVX2__) && ONNXSEQ_LANES == 8
   const __m256i bytes = _mm256_shuffle_epi8(__m256i(whole), _mm256_set1_epi32(0x0c080400));
   const __m256i joined = _mm256_permutevar8x32_epi32(bytes, _mm256_set1_epi64x(4LL << 32));
   _mm_storeu_si64(to, _mm256_castsi256_si128(joined));

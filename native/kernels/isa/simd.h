@@ -43,6 +43,11 @@ inline void store(float* to, Vec x, Size available) {
   __builtin_memcpy(to, lanes, available * sizeof(float));
 }
 
+// It may reach past the end of an array, which a pointer may not.
+inline void prefetch(const float* base, Size offset) {
+  __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<uintptr_t>(base) + offset * sizeof(float)));
+}
+
 // Written so that a NaN in x comes through.
 inline Vec at_least(Vec x, Vec low) { return low > x ? low : x; }
 inline Vec at_most(Vec x, Vec high) { return high < x ? high : x; }

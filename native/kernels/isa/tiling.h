@@ -36,6 +36,15 @@ inline void strip_of(const P& p, Tile tile, Lookahead ahead) {
   if constexpr (Rows > 1) strip_of<Tiles, Rows - 1>(p, tile, ahead);
 }
 
+// Results and residuals lie outside the cache, and in rows too short for it to foresee.
+inline void prefetch_tile(const float* rows, Size stride, const Tile& tile) {
+  for (Size row = tile.row; rows && row < tile.row + tile.rows; ++row) {
+    for (Size column = tile.vector * kLanes; column < tile.end * kLanes; column += kCacheLine / sizeof(float)) {
+      prefetch(rows, row * stride + column);
+    }
+  }
+}
+
 // `blocks` runs of `p.columns` each, `block_stride` columns apart. No tile crosses from one to the next.
 template <typename Tiles, typename P>
 inline void cover(const P& p, Size blocks = 1, Size block_stride = 0) {
@@ -59,6 +68,8 @@ inline void cover(const P& p, Size blocks = 1, Size block_stride = 0) {
       for (Size index = 0; index < strips; ++index, tile.row += tile.rows) {
         tile.rows = height + (index < taller);
         const Size fetched = index * fetches * lines * kCacheLine;
+        if (p.streamed) prefetch_tile(p.c, p.c_stride, tile);
+        if (p.finish) prefetch_tile(p.finish->residual, p.finish->stride, tile);
         strip_of<Tiles>(p, tile, {next_band + fetched, fetched < width * vector_bytes ? lines : 0});
         if (p.finish) finish_tile(*p.finish, p.c, p.c_stride, tile);
       }
