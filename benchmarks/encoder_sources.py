@@ -61,7 +61,7 @@ def file_of(name):
             path,
             dynamo=False,
             opset_version=17,
-            input_names=inputs,
+            input_names=list(inputs),
             output_names=["y"],
             dynamic_axes=axes,
         )

@@ -10,7 +10,7 @@ import numpy as np
 import onnx
 import onnx_ir as ir
 
-from onnxseq.errors import Left
+from onnxseq.errors import CheckFailed, Left
 from onnxseq.graph.building import BOOL, FLOAT, Op
 from onnxseq.graph.emit import emit, tidy
 from onnxseq.model.constants import computed_weights
@@ -18,7 +18,7 @@ from onnxseq.model.editor import copy_of, editing, name_after, take_over
 from onnxseq.model.nodes import attribute, describe, kind, operands
 from onnxseq.model.operators import operator_of
 from onnxseq.ops import dense
-from onnxseq.ops.dense.rotation import BLOCKS, quantise_weights, rounded_up
+from onnxseq.ops.dense.rotation import BLOCKS, as_matrix, quantise_weights, rotated, rounded_up
 from onnxseq.ops.rounding import LEAST_PEAK, MAX_FEATURES
 
 #: The input of a model with switches: whether each layer runs in int8.
@@ -89,7 +89,7 @@ class _Quantiser:
         tensors = [value.const_value for value in graph.initializers.values()]
         self._total = sum(tensor.size for tensor in tensors if tensor is not None)
         # Shared weights stay shared.
-        self._weights, self._signs = cache(_finite), cache(self._new_signs)
+        self._weights, self._signs = cache(_finite), cache(lambda n: self._stored(_signs_for(n)))
         self._matrix, self._table = cache(self._new_matrix), cache(self._new_table)
 
     def builder_of(self, node: ir.Node) -> Callable[[], Sequence[ir.Value]] | None:
@@ -149,18 +149,24 @@ class _Quantiser:
 
     def _new_matrix(self, value: ir.Value, transposed: bool, block: int) -> dense.Product[Any]:
         weights = self._weights(value) if transposed else self._weights(value).T
-        signs: Any = self._signs(weights.shape[1])
-        whole, scales = quantise_weights(weights, signs.const_value.numpy(), block)
-        return dense.Product(self._stored(whole), None, self._stored(scales), signs)
-
-    def _new_signs(self, count: int) -> ir.Value:
-        return self._stored(
-            np.random.default_rng(count).choice(np.array([-1, 1], np.float32), count)
+        signs = _signs_for(weights.shape[1])
+        whole, scales = quantise_weights(weights, signs, block)
+        # Layers with wrong weights would otherwise pass for ones that have to stay float32.
+        x = np.random.default_rng(0).standard_normal((4, len(signs)), np.float32)
+        error = rotated(x * signs, block) @ as_matrix(whole, len(scales)) * scales - x @ weights.T
+        if (np.abs(error) > 4 * scales * (rounded_up(len(signs), block) * block) ** 0.5).any():
+            raise CheckFailed(f"the int8 model failed its check: the weights {value.name} are off")
+        return dense.Product(
+            self._stored(whole), None, self._stored(scales), self._signs(len(signs))
         )
 
     def _stored(self, array: np.ndarray) -> ir.Value:
         self._count += 1
         return self._op.initializer(ir.tensor(array), f"int8/{self._count}")
+
+
+def _signs_for(count: int) -> np.ndarray:
+    return np.random.default_rng(count).choice(np.array([-1, 1], np.float32), count)
 
 
 def _finite(value: ir.Value) -> np.ndarray:

@@ -15,15 +15,23 @@ LAYERS = {
     "recurrences": lambda: nn.Sequential(
         nn.LSTM(WIDTH, 48, proj_size=16, bidirectional=True), nn.GRU(32, 40), nn.RNN(40, WIDTH)
     ),
-    "attention": lambda: nn.SelfAttention(WIDTH, 4),
+    "encoder": lambda: nn.Sequential(
+        *(nn.LayerNorm(WIDTH), nn.SelfAttention(WIDTH, 4)),
+        *(nn.Linear(WIDTH, 200), nn.ReLU(), nn.Linear(200, WIDTH)),
+    ),
+    "one position": lambda: nn.Sequential(nn.SelfAttention(WIDTH, 4), nn.Last()),
 }
 
 
 @pytest.mark.parametrize("backend", ["native", "portable"])
 @pytest.mark.parametrize(
     ("name", "form"),
-    [(name, form) for name in LAYERS for form in ("forward", "gradient")]
-    + [("recurrences", "int8")],
+    [
+        (name, form)
+        for name in ("recurrences", "encoder")
+        for form in ("forward", "gradient", "int8")
+    ]
+    + [("one position", "forward")],
 )
 def test_eight_threads_on_one_session(name, form, backend, rng):
     example = (sequences([2, 1], WIDTH),)

@@ -10,6 +10,10 @@ def count(model, name):
     return sum(n.op_type == name and n.domain.startswith("onnxseq") for n in model.graph.node)
 
 
+def fused_kinds(model):
+    return [node.op_type for node in model.graph.node if node.domain == "onnxseq.dense"]
+
+
 def assert_same(source, packed, feeds, real, truth="portable"):
     """An output with steps must be the source's where `real`, and elsewhere that or zero."""
     onnx.checker.check_model(packed, full_check=True)
