@@ -2,30 +2,35 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 
-_BACKENDS = (("with the native kernels", -0.2, "#1f5fa8"), ("on stock onnxruntime", 0.2, "#8fb8e0"))
+from encoders import PADDED, PRECISIONS, Timed
+
+_OURS, _PEER, _PADDED = "#1f5fa8", "#8a929b", "#c9ced4"
 
 
-def draw(bars: Mapping[str, Sequence[float]], path: Path) -> None:
-    """`bars` gives each label its native and its portable speed-up."""
+def draw(results: Sequence[Timed], path: Path) -> None:
     import matplotlib
     from matplotlib.figure import Figure
 
-    figure = Figure(figsize=(7.5, 0.8 + 0.5 * len(bars)), layout="constrained")
-    axes, rows = figure.subplots(), range(len(bars))
-    for (label, shift, colour), ratios in zip(
-        _BACKENDS, zip(*bars.values(), strict=True), strict=True
-    ):
-        drawn = axes.barh([row + shift for row in rows], ratios, 0.38, label=label, color=colour)
-        axes.bar_label(drawn, fmt=" %.1fx")
-    axes.axvline(1, color="grey", linewidth=0.8)
-    axes.set_yticks(rows, list(bars))
-    axes.set_xlabel("Speed-up on shuffled batches of 32 sentences, one thread")
-    axes.invert_yaxis()
-    axes.spines[["top", "right"]].set_visible(False)
-    axes.legend(frameon=False, loc="upper right")
+    figure = Figure(figsize=(7.5, 2.1 * len(results)), layout="constrained")
+    for axes, timed in zip(figure.subplots(len(results)), results, strict=True):
+        bars = [(PADDED, PADDED, _PADDED)]
+        for precision in PRECISIONS:
+            peer, ours = timed.best_peer(precision), f"onnxseq, {precision}"
+            bars += [(peer, f"sorted {peer}", _PEER), (ours, ours, _OURS)]
+        names, labels, colours = zip(*bars, strict=True)
+        rates = [timed.texts / timed.seconds[name] for name in names]
+        notes = [
+            f" {rate:,.0f}, cosine {timed.cosines.get(name, 1):.4f}"
+            for name, rate in zip(names, rates, strict=True)
+        ]
+        axes.bar_label(axes.barh(labels, rates, 0.7, color=colours), notes)
+        axes.set_title(f"{timed.case} per second, on one thread", loc="left")
+        axes.set(xticks=[], xlim=(0, 1.4 * max(rates)))
+        axes.invert_yaxis()
+        axes.spines[["top", "right", "bottom"]].set_visible(False)
     # Text stays text, and equal figures give an equal file.
     with matplotlib.rc_context({"svg.fonttype": "none", "svg.hashsalt": "onnxseq"}):
         figure.savefig(path, metadata={"Date": None})

@@ -15,7 +15,6 @@ import sys
 from collections import defaultdict
 from pathlib import Path
 
-from chart import draw
 from results import HEADER, Result, markdown
 
 ROOT = Path(__file__).parent.parent
@@ -24,22 +23,22 @@ KEPT = ROOT / "build" / "bench"
 SPEED = {
     "recurrent": "One layer",
     "streaming": "Streaming",
+    "attention": "Attention",
     "packing": "Packed models",
     "torch_tagger": "Exported from PyTorch",
     "training": "Training",
     "movement": "Moving data",
 }
-OTHER = ("accuracy", "scoring", "training_memory", "saved_models")
-TAKE_TEXT = ("packing", "accuracy")
-# label: case, peer
-HEADLINES = {
-    "MiniLM, packed": ("MiniLM, padded to the longest", "onnxruntime"),
-    "BiLSTM H 128": ("BiLSTM H 128, batch 32", "onnxruntime"),
-    "BiGRU H 128": ("BiGRU H 128, batch 32", "onnxruntime"),
-    "BiLSTM H 256, int8": ("BiLSTM H 256, batch 32, int8", "onnxruntime"),
-    "BiGRU H 256, int8": ("BiGRU H 256, batch 32, int8", "onnxruntime"),
-    "A tagger's training step": ("Tagger's training step H 128", "PyTorch"),
-}
+OTHER = (
+    "encoder_accuracy",
+    "encoder_memory",
+    "accuracy",
+    "scoring",
+    "training_memory",
+    "saved_models",
+)
+PARTS = ("encoders", *SPEED, *OTHER)
+TAKE_TEXT = ("encoders", "encoder_accuracy", "packing", "accuracy")
 
 
 def run_part(name: str, text: str | None) -> None:
@@ -74,23 +73,23 @@ def fill(page: Path, parts: dict[str, str]) -> None:
 
 
 def write_docs() -> None:
+    import encoders
+    from chart import draw
     from workload import machine
 
     groups = {title: [Result(*entry) for entry in kept(name)] for name, title in SPEED.items()}
     rows = []
     for title, results in groups.items():
         rows += [[f"**{title}**", *[""] * len(HEADER[1:])], *(result.row() for result in results)]
-    by_case = {result.case: result for results in groups.values() for result in results}
-    parts = {"machine": machine(), "speed": markdown(HEADER, rows)}
-    parts |= {"losses": losses(list(by_case.values()))}
-    fill(ROOT / "docs" / "performance.md", parts | {name: markdown(*kept(name)) for name in OTHER})
-    bars = {
-        f"{label}\nagainst {peer}": [
-            by_case[case].speed_up(peer, b) for b in ("native", "portable")
-        ]
-        for label, (case, peer) in HEADLINES.items()
+    timed = [encoders.Timed(*entry) for entry in kept("encoders")]
+    parts = {
+        "machine": machine(),
+        "encoders": encoders.table(timed),
+        "speed": markdown(HEADER, rows),
     }
-    draw(bars, ROOT / "docs" / "speed.svg")
+    parts |= {"losses": losses([result for results in groups.values() for result in results])}
+    fill(ROOT / "docs" / "performance.md", parts | {name: markdown(*kept(name)) for name in OTHER})
+    draw([entry for entry in timed if "sentences" in entry.case], ROOT / "docs" / "speed.svg")
 
 
 def main() -> None:
@@ -98,7 +97,7 @@ def main() -> None:
     parser.add_argument(
         "text", nargs="?", help="tagged sentences: a word, a tab and a tag to a line"
     )
-    parser.add_argument("--only", nargs="*", choices=[*SPEED, *OTHER], default=[*SPEED, *OTHER])
+    parser.add_argument("--only", nargs="*", choices=PARTS, default=PARTS)
     parser.add_argument("--in-process", help=argparse.SUPPRESS)
     options = parser.parse_args()
     if options.in_process:

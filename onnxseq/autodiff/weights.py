@@ -9,7 +9,7 @@ import onnx_ir as ir
 
 from onnxseq.autodiff.registry import is_float
 from onnxseq.autodiff.sweep import Path
-from onnxseq.model.nodes import LEARNED
+from onnxseq.model.nodes import is_learned
 
 
 def weights_of(model: ir.Model, outputs: Iterable[ir.Value]) -> list[ir.Value]:
@@ -24,15 +24,11 @@ def weights_of(model: ir.Model, outputs: Iterable[ir.Value]) -> list[ir.Value]:
 
 
 def _is_plain_scalar(value: ir.Value) -> bool:
-    return not (value.shape and len(value.shape)) and not _is_learned(value)
-
-
-def _is_learned(value: ir.Value) -> bool:
-    return value.const_value is not None and LEARNED in value.const_value.metadata_props
+    return not (value.shape and len(value.shape)) and not is_learned(value)
 
 
 def _is_setting(value: ir.Value) -> bool:
     settings = {"BatchNormalization": (3, 4), "Resize": (1, 2), "Pow": (1,), "Pad": (2,)}
     is_mask = value.const_value is not None and np.isinf(value.const_value.numpy()).any()
     only_sets = all(position in settings.get(node.op_type, ()) for node, position in value.uses())
-    return bool(is_mask) or (only_sets and not _is_learned(value))
+    return bool(is_mask) or (only_sets and not is_learned(value))

@@ -11,7 +11,7 @@ import onnx_ir as ir
 import sympy
 
 from onnxseq.fusing.rows import Rows
-from onnxseq.model.nodes import LEARNED, attribute, kind, operands
+from onnxseq.model.nodes import attribute, is_learned, kind, operands
 
 Formula = Any
 X = sympy.Symbol("x")
@@ -157,7 +157,7 @@ def _number(value: ir.Value, reader: ir.Node, rows: Rows) -> Formula:
     if rows.facts.literal(value) is None:
         # Optimisers store constants as initializers. One that does nothing is a new weight.
         is_idle = number == (0 if kind(reader) in ("Add", "Sub") else 1)
-        if array.ndim or is_idle or not value.is_initializer() or LEARNED in value.metadata_props:
+        if array.ndim or is_idle or not value.is_initializer() or is_learned(value):
             return None
     near = (exact for known, exact in _EXACT.items() if math.isclose(number, known, rel_tol=1e-6))
     return next(near, sympy.Float(number))

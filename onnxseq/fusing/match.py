@@ -60,7 +60,12 @@ class Matcher:
         for node in self.rows.graph:
             if kind(node) in (*_NORM_NODES, "ReduceMean") and node.outputs[0] not in self._taken:
                 source = (x := operands(node, 1)[0]).producer()
-                values += [source.inputs[0], x] if kind(source) in ("Pow", "Mul") else [x]
+                x = (
+                    source.inputs[0]
+                    if kind(node) == "ReduceMean" and kind(source) in ("Pow", "Mul")
+                    else x
+                )
+                values += [operands(node, 1)[0], *self.rows.views_behind(x)][::-1]
         return [x for x in dict.fromkeys(values) if self.rows.holds(x)]
 
     def _take(self, found: Found) -> Found:
@@ -110,7 +115,8 @@ class Matcher:
                     down = self._by_node.get(reader)
                     if down and down.x is hidden.y:
                         up, *gate = hidden.linears
-                        yield hidden.then(*down.values, linears=(up, *down.linears, *gate))
+                        linears = (up, *down.linears, *gate)
+                        yield from self._views(hidden.then(*down.values, linears=linears))
 
     def _gated(self, gate: Found) -> Iterator[Found]:
         rows = self.rows

@@ -51,6 +51,10 @@ def needed(node: ir.Node) -> list[ir.Value]:
     return found
 
 
+def is_learned(value: ir.Value) -> bool:
+    return value.const_value is not None and LEARNED in value.const_value.metadata_props
+
+
 def is_used(value: ir.Value) -> bool:
     return bool(value.uses()) or value.is_graph_output()
 

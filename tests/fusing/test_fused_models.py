@@ -57,17 +57,23 @@ def test_the_last_step_of_our_layers():
             assert_close(got, onnxseq.Session(plain).run(None, feeds))
 
 
-def test_a_fused_classifier_trains_like_an_unfused_one():
+def test_a_fused_classifier_trains_like_an_unfused_one(tmp_path):
     source = tiny_encoder("Bert", "torchscript", "sdpa", "ForSequenceClassification")
     models = pack_model(source, Cases(source)).model, onnxseq.pack(source)
     plain, fused = (onnxseq.Trainer(model, learning_rate=1e-3) for model in models)
     for seed in range(3):
         batch = (*token_feeds(REAL, seed).values(), np.array([0, 1, 1, 0]))
         assert fused.step(*batch) == pytest.approx(plain.step(*batch), abs=1e-4)
-    trained = fused.export()
+    trained = fused.export(tmp_path / "fused.onnx")
     assert fused_kinds(trained) == fused_kinds(models[1])
     feeds = token_feeds(REAL)
-    assert_close(*(onnxseq.Session(m).run(None, feeds) for m in (trained, plain.export())), 1e-4)
+    assert_close(
+        *(
+            onnxseq.Session(m).run(None, feeds)
+            for m in (trained, plain.export(tmp_path / "plain.onnx"))
+        ),
+        1e-4,
+    )
 
 
 class Decoder(torch.nn.Module):
