@@ -14,7 +14,24 @@ struct Queries {
   Size sequence, first_key;
   Size first, count;  // rows of q and y
   Size first_step;
+  bool is_biased = true;
 };
+
+// A padding mask adds nothing at the positions that are left. Finding that out costs less than adding it.
+bool is_unbiased(const AttentionCall& call, const Queries& queries) {
+  const AttentionBias& bias = call.bias;
+  if (!bias.values || bias.head_stride != 0) return !bias.values;
+  const int64_t* const keys = bias.positions + queries.first_key;
+  const auto [first, last] = std::minmax_element(keys, keys + call.lengths[queries.sequence]);
+  for (Size i = 0; i < (bias.query_stride ? queries.count : 1); ++i) {
+    const float* const row = bias.values + queries.sequence * bias.sequence_stride +
+                             bias.positions[queries.first_step + i] * bias.query_stride;
+    int others = 0;
+    for (Size key = *first, end = *last; key <= end; ++key) others |= row[key] != 0;
+    if (others) return false;
+  }
+  return true;
+}
 
 void attend_head(const Microkernels& micro, const AttentionCall& call, const Queries& queries, Size head) {
   const Size stride = call.heads * call.head_size, column = head * call.head_size;
@@ -26,7 +43,7 @@ void attend_head(const Microkernels& micro, const AttentionCall& call, const Que
   span.stride = stride;
   span.scale = call.scale;
   span.q = call.q + query, span.k = call.k + key, span.v = call.v + key, span.y = call.y + query;
-  if (const AttentionBias& bias = call.bias; bias.values) {
+  if (const AttentionBias& bias = call.bias; queries.is_biased) {
     span.bias = bias.values + queries.sequence * bias.sequence_stride + head * bias.head_stride;
     span.key_positions = bias.positions + queries.first_key;
     span.query_positions = bias.positions + queries.first_step;
@@ -48,6 +65,7 @@ std::vector<Queries> spans_of(const AttentionCall& call) {
     const auto end = std::upper_bound(starts.begin(), starts.end(), step);
     const Size count = call.steps ? 1 : std::min(*end - step, AttentionSpan::kMaxQueries);
     spans.push_back({end - starts.begin() - 1, end[-1], row, count, step});
+    spans.back().is_biased = !is_unbiased(call, spans.back());
     row += count;
   }
   return spans;

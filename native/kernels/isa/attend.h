@@ -85,13 +85,14 @@ class Attender {
   // The rows of one head lie far apart, and would crowd each other out of the cache.
   void take_keys() {
     const Size origin = first_key_ * span_.stride, size = size_, padded = padded_;
+    const float scale = span_.scale;
     for (Size key = 0; key < count_; ++key) {
       const float *const k = span_.k + origin + key * span_.stride;
       const float *const v = span_.v + origin + key * span_.stride;
       float *const keys = keys_ + key * padded, *const values = values_ + key * kPanel;
       for_each_vector(size, [=](Size d, Size n) {
         prefetch(k, size + d), prefetch(v, size + d);  // for the next head
-        store(keys + d, load(k + d, n));
+        store(keys + d, load(k + d, n) * scale);
         store(values + d / kPanel * kPanel * kKeys + d % kPanel, load(v + d, n));
       });
       if (padded - size >= kLanes) store(values + (padded - kPanel) * kKeys + kLanes, Vec{});
@@ -101,19 +102,24 @@ class Attender {
   template <int Vectors>
   void attend_group(Size query) {
     const float* const queries = queries_ + query * size_;
+    Vec tops[Vectors];
+    for (int j = 0; j < Vectors; ++j) tops[j] = load(tops_ + query + j * kLanes);
     for_each_strip(count_, [&](auto rows, Size key) {
       constexpr int kHeight = decltype(rows)::value;
       Vec sums[kHeight][Vectors] = {};
       add_products(sums, keys_ + key * padded_, padded_, 1, queries, size_);
       float* const scores = scores_ + key * kPanel;
-      const float scale = span_.scale;
       for_each_sum<kHeight, Vectors>([&](int i, int j) {
-        store(scores + i * kPanel + j * kLanes, sums[i][j] * scale);
+        store(scores + i * kPanel + j * kLanes, sums[i][j]);
+        tops[j] = at_least(tops[j], sums[i][j]);
       });
     });
     if (span_.bias) add_bias(query, Vectors);
     float fades[kPanel];
-    for (int j = 0; j < Vectors; ++j) store(fades + j * kLanes, weigh(query + j * kLanes));
+    for (int j = 0; j < Vectors; ++j) {
+      const Size first = query + j * kLanes;
+      store(fades + j * kLanes, weigh(first, span_.bias ? highest_score(first) : tops[j]));
+    }
     mix(query, fades);
   }
 
@@ -159,15 +165,18 @@ class Attender {
     }
   }
 
+  Vec highest_score(Size query) const {
+    Vec top = load(tops_ + query);
+    for (Size key = 0; key < count_; ++key) top = at_least(top, load(scores_ + key * kPanel + query % kPanel));
+    return top;
+  }
+
   // Turns one vector's scores into weights, and returns the factor for what earlier blocks gave.
-  Vec weigh(Size query) {
+  Vec weigh(Size query, Vec top) {
     const Exponentials f;
     float* const scores = scores_ + query % kPanel;
     const Size count = count_;
-    const Vec earlier = load(tops_ + query);
-    Vec top = earlier;
-    for (Size key = 0; key < count; ++key) top = at_least(top, load(scores + key * kPanel));
-    const Vec fade = f.exp_of_negative(earlier - top);
+    const Vec fade = f.exp_of_negative(load(tops_ + query) - top);
     Vec total{};
     for (Size key = 0; key < count; ++key) {
       const Vec weight = f.exp_of_negative(load(scores + key * kPanel) - top);
