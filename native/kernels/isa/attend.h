@@ -43,10 +43,7 @@ class Attender {
       const float factor = totals_[query] == 0 ? 0 : 1 / totals_[query];
       const float* const from = mixed_ + query * padded_;
       float* const to = span_.y + query * span_.stride;
-      for_each_vector(size_, [&](Size d, Size n) {
-        prefetch(span_.q, query * span_.stride + size_ + d), prefetch(to, size_ + d);
-        store(to + d, load(from + d) * factor, n);
-      });
+      for_each_vector(size_, [=](Size d, Size n) { store(to + d, load(from + d) * factor, n); });
     }
   }
 
@@ -91,11 +88,17 @@ class Attender {
       const float *const v = span_.v + origin + key * span_.stride;
       float *const keys = keys_ + key * padded, *const values = values_ + key * kPanel;
       for_each_vector(size, [=](Size d, Size n) {
-        prefetch(k, size + d), prefetch(v, size + d);  // for the next head
         store(keys + d, load(k + d, n) * scale);
         store(values + d / kPanel * kPanel * kKeys + d % kPanel, load(v + d, n));
       });
       if (padded - size >= kLanes) store(values + (padded - kPanel) * kKeys + kLanes, Vec{});
+    }
+  }
+
+  // The same rows of the next head. Asking for a few at a time keeps the multiply-adds going.
+  void prefetch_next(const float* head, Size first, Size rows) const {
+    for (Size row = first; row < first + rows; ++row) {
+      for (Size d = 0; d < size_; d += kCacheLine / sizeof(float)) prefetch(head, row * span_.stride + size_ + d);
     }
   }
 
@@ -106,6 +109,8 @@ class Attender {
     for (int j = 0; j < Vectors; ++j) tops[j] = load(tops_ + query + j * kLanes);
     for_each_strip(count_, [&](auto rows, Size key) {
       constexpr int kHeight = decltype(rows)::value;
+      if (query == 0) prefetch_next(span_.k, first_key_ + key, kHeight);
+      if (query == (span_.queries > kPanel ? kPanel : 0)) prefetch_next(span_.v, first_key_ + key, kHeight);
       Vec sums[kHeight][Vectors] = {};
       add_products(sums, keys_ + key * padded_, padded_, 1, queries, size_);
       float* const scores = scores_ + key * kPanel;
@@ -192,6 +197,8 @@ class Attender {
     for_each_strip(lesser(kPanel, span_.queries - query), [&](auto rows, Size row) {
       constexpr int kHeight = decltype(rows)::value;
       const Size padded = padded_;
+      if (first_key_ == 0) prefetch_next(span_.q, query + row, kHeight);
+      if (first_key_ + count_ == span_.keys) prefetch_next(span_.y, query + row, kHeight);
       for (Size d = 0; d < padded; d += kPanel) {
         float* const mixed = mixed_ + (query + row) * padded + d;
         Vec sums[kHeight][2] = {};
