@@ -32,12 +32,12 @@ struct FloatTiles {
       });
     };
     const auto add_depth = [&](Size k, Size end) ONNXSEQ_INLINE {
-      for (; k + kFetchEvery <= end; k += kFetchEvery) {
-        if constexpr (!Halves) ahead.fetch();
+      for (; !Halves && ahead.lines && k + kFetchEvery <= end; k += kFetchEvery) {
+        ahead.fetch();
 #pragma GCC unroll 4
         for (Size step = 0; step < kFetchEvery; ++step) add(k + step);
       }
-#pragma GCC unroll 1
+#pragma GCC unroll 2
       for (; k < end; ++k) add(k);
     };
     const float* const start = p.start + row * p.start_stride + vector * kLanes;
