@@ -2,12 +2,16 @@
 
 from __future__ import annotations
 
+import math
+
 import onnx
 from onnx import version_converter
 
 from onnxseq.errors import Error
 from onnxseq.graph.building import OPSET
 from onnxseq.model.protos import copied, opsets_of, walk
+
+_LARGEST_READ = 1024
 
 
 def at_our_opset(source: onnx.ModelProto) -> onnx.ModelProto:
@@ -18,6 +22,7 @@ def at_our_opset(source: onnx.ModelProto) -> onnx.ModelProto:
     for output in model.graph.output:
         if output.type.HasField("tensor_type"):
             output.type.tensor_type.ClearField("shape")
+    _weights_as_inputs(model.graph)
     try:
         if (version := opsets_of(model)[""]) > OPSET:
             for node in walk(model.graph.node):
@@ -38,6 +43,19 @@ def at_our_opset(source: onnx.ModelProto) -> onnx.ModelProto:
         if not opset.domain:
             opset.version = OPSET
     return model
+
+
+def _weights_as_inputs(graph: onnx.GraphProto) -> None:
+    """The converter reads only small constants, and would copy the rest several times."""
+    inputs = {x.name for x in graph.input}
+    for index, tensor in reversed(list(enumerate(graph.initializer))):
+        if math.prod(tensor.dims) > _LARGEST_READ:
+            if tensor.name not in inputs:
+                port = onnx.helper.make_tensor_value_info(
+                    tensor.name, tensor.data_type, tensor.dims
+                )
+                graph.input.append(port)
+            del graph.initializer[index]
 
 
 def _drop_later_attributes(node: onnx.NodeProto, version: int) -> None:
