@@ -75,5 +75,7 @@ def _check_expansion(model: onnx.ModelProto, name: str) -> None:
             total += known.get(key, 0) + 1
         return total
 
-    if functions and expanded(model.graph.node, 0) > MAX_NODES:
+    count = expanded(model.graph.node, 0) if functions else 0
+    functions.clear()  # `expanded` refers to itself, and would keep the whole model alive.
+    if count > MAX_NODES:
         raise Error(f"{name} has functions that expand to more than {MAX_NODES:,} nodes")

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import ctypes
+import platform
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, Protocol
@@ -31,6 +33,7 @@ from onnxseq.runtime.gradient_io import GradientCalls, GradientPorts
 BACKENDS = ("reference", "extensions", "portable", "native")
 MAX_THREADS = 4096
 _ON_ONNXRUNTIME = ("portable", "native")  # Their engine is its session.
+_WORTH_TRIMMING = 2**22  # bytes of a model's files
 
 
 class Backend(Protocol):
@@ -74,6 +77,9 @@ class Runner:
         self.stamps = [stamp(file) for file in files]
         is_direct = backend in _ON_ONNXRUNTIME and not self._aborts_on_empty
         self._core = core_of(self.engine) if is_direct else None
+        del proto, source
+        if sum(file.stat().st_size for file in files) > _WORTH_TRIMMING:
+            _return_freed_memory()
 
     def run_all(self, feeds: dict[str, Any]) -> list[Any]:
         """Every output, in the order of `output_names`, by the shortest way."""
@@ -184,6 +190,12 @@ def _open(
         native.register(options)
     extensions = uses_extensions(model)
     return open_session(source, options, providers, extensions=extensions, data_folder=data_folder)
+
+
+def _return_freed_memory() -> None:
+    """glibc would keep the copies that parsing made, which are as large as the model."""
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)
 
 
 def _has_bare_recurrence(model: onnx.ModelProto, signature: Signature) -> bool:

@@ -77,3 +77,17 @@ def test_flat_over_1000_sessions(tmp_path):
     model = onnxseq.export(nn.VariableLength(nn.LSTM(64, 64, bidirectional=True)), (batch,))
     code = 'growth(lambda: onnxseq.Session(model, "native", threads=2)(feeds), 1000)'
     assert kilobytes_gained(code, model, batch, tmp_path) < 4000
+
+
+@pytest.mark.parametrize(("int8", "most"), [(False, 2.2), (True, 1.3)])
+def test_a_loaded_model_holds_no_spare_copy_of_its_weights(int8, most, tmp_path):
+    layers = [layer for _ in range(24) for layer in (nn.Linear(1024, 1024), nn.Tanh())]
+    example, path = sequences([2], 1024), tmp_path / "model.onnx"
+    onnx.save(onnxseq.export(nn.Sequential(*layers), tuple(example), int8=int8), path)
+    code = """
+onnxseq.Session(feeds, "native", threads=1)
+before, session = resident(), onnxseq.Session(model, "native", threads=1)
+print(resident() - before)
+"""
+    small = onnxseq.export(nn.Linear(1024, 1), tuple(example))
+    assert 1024 * kilobytes_gained(code, path, small, tmp_path) < most * path.stat().st_size
