@@ -8,15 +8,13 @@ REPLAY = -std=c++17 -Wall -Wextra -Werror -pthread -isystem $(ORT_HEADERS) $< -l
 
 # Without the cross-compiler, its test skips and says so.
 ARM := $(if $(shell command -v $(ARM_CXX)),aarch64)
-SANITIZED := sanitized $(if $(shell grep -s -m1 avx512bw /proc/cpuinfo),sanitized-avx512)
 
 .PHONY: programs aarch64
-programs: tests/programs/node_modules build/sanitized/replay \
-	$(SANITIZED:%=build/%/libonnxseq.so) $(ARM)
+programs: tests/programs/node_modules build/sanitized/replay build/sanitized/libonnxseq.so $(ARM)
 aarch64: build/aarch64/libonnxseq.so build/aarch64/replay build/aarch64/onnxruntime
 
-build/sanitized%: OPTIONS = -DCMAKE_BUILD_TYPE=None -DCMAKE_CXX_FLAGS="$(SANITIZE) -D_GLIBCXX_ASSERTIONS"
-build/sanitized/libonnxseq.so: EMULATE = -DONNXSEQ_EMULATE=ON
+build/sanitized/libonnxseq.so: OPTIONS = -DCMAKE_BUILD_TYPE=None -DCMAKE_CXX_FLAGS="$(SANITIZE) -D_GLIBCXX_ASSERTIONS"
+build/sanitized/libonnxseq.so: EMULATE = -DONNXSEQ_EMULATE=$(if $(shell grep -s -m1 avx512_vnni /proc/cpuinfo),OFF,ON)
 build/aarch64/libonnxseq.so: OPTIONS = -DCMAKE_CXX_COMPILER=$(ARM_CXX) \
 	-DCMAKE_SYSTEM_NAME=Linux -DCMAKE_SYSTEM_PROCESSOR=aarch64
 

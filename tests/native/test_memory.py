@@ -81,7 +81,7 @@ def test_flat_over_1000_sessions(tmp_path):
 
 @pytest.mark.parametrize(("int8", "most"), [(False, 2.2), (True, 1.3)])
 def test_a_loaded_model_holds_no_spare_copy_of_its_weights(int8, most, tmp_path):
-    layers = [layer for _ in range(24) for layer in (nn.Linear(1024, 1024), nn.Tanh())]
+    layers = [layer for _ in range(16) for layer in (nn.Linear(1024, 1024), nn.Tanh())]
     example, path = sequences([2], 1024), tmp_path / "model.onnx"
     onnx.save(onnxseq.export(nn.Sequential(*layers), tuple(example), int8=int8), path)
     code = """

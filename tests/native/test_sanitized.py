@@ -23,14 +23,14 @@ from onnxseq.runtime.backends import native
 
 pytestmark = pytest.mark.outside
 BUILD = ROOT / "build"
-EMULATED = ("avxvnni", "avx512", "avx512vnni")
+LIMITS = ("baseline", "avx2", "avxvnni", "avx512", "avx512vnni")
 EXAMPLES = int(os.environ.get("ONNXSEQ_TEST_EXAMPLES", "40"))
 # Without shrinking, since the first crash ends the program.
 generated = settings(max_examples=EXAMPLES, phases=[Phase.generate])
 
 
-def start(build, limit):
-    program, library = BUILD / "sanitized" / "replay", BUILD / build / "libonnxseq.so"
+def start(limit):
+    program, library = BUILD / "sanitized" / "replay", BUILD / "sanitized" / "libonnxseq.so"
     need(program.exists() and library.exists(), "the sanitized build, from `make test-outside`")
     return Replay(
         program,
@@ -44,12 +44,9 @@ def start(build, limit):
 
 @pytest.fixture
 def replays():
-    """One for each instruction set of this processor, and for the tilings of the others."""
-    builds = [("sanitized", limit) for limit in ("baseline", "avx2", *EMULATED)]
-    if native.kernels().instruction_set.startswith("avx512"):
-        builds += [("sanitized-avx512", limit) for limit in EMULATED]
+    """Without AVX-512 and VNNI, the build runs their tilings on older instructions."""
     with ExitStack() as stack:
-        yield [stack.enter_context(start(*build)) for build in builds]
+        yield [stack.enter_context(start(limit)) for limit in LIMITS]
 
 
 def run(replay, node, threads):
@@ -127,9 +124,15 @@ def assert_acceptable(node):
             raise AssertionError(f"the kernel accepted {node}: {error}") from None
 
 
-@pytest.mark.parametrize("limit", EMULATED)
+@pytest.mark.parametrize("limit", LIMITS[2:])
 def test_each_tiling_on_any_processor(limit, monkeypatch):
     monkeypatch.setattr(kernel_checks, "open_with", Replay.open)
-    with start("sanitized", limit) as replay:
+    with start(limit) as replay:
+        if limit == "avxvnni" and replay.instruction_set == "avx2":
+            pytest.skip("this processor has VNNI for AVX-512 alone, so nothing is emulated")
         assert replay.instruction_set == limit
-        kernel_checks.check_kernels(replay)
+        if limit == "avx512":  # VNNI changes only the int8 kernels.
+            kernel_checks.check_float_kernels(replay)
+            kernel_checks.check_attention_kernels(replay)
+        kernel_checks.check_int8_kernels(replay)
+        kernel_checks.check_dense_kernels(replay)

@@ -47,6 +47,28 @@ def test_minilm():
     assert_same(source, packed, feeds, feeds["attention_mask"] == 1)
 
 
+@pytest.mark.parametrize(
+    "repository",
+    [
+        "sentence-transformers/all-MiniLM-L6-v2",
+        "intfloat/e5-small-v2",
+        "sentence-transformers/all-mpnet-base-v2",
+        "google-bert/bert-base-uncased",
+    ],
+)
+def test_int8_keeps_the_vectors_in_a_quarter_of_the_size(repository):
+    import transformers
+
+    source = export_encoder(transformers.AutoModel.from_pretrained(repository), "torchscript")
+    model, feeds = onnxseq.pack(source, int8=True), tokens(repository)
+    assert model.ByteSize() < 0.27 * source.ByteSize()
+    states = (onnxseq.Session(own).run(None, feeds)[0] for own in (source, model))
+    exact, quick = ((y * feeds["attention_mask"][..., None]).sum(1) for y in states)
+    cosines = (exact * quick).sum(1) / np.linalg.norm(exact, axis=1) / np.linalg.norm(quick, axis=1)
+    assert cosines.mean() >= 0.999
+    assert cosines.min() >= 0.99
+
+
 def test_quantised_minilm_stays_as_close_to_float32():
     feeds = tokens(MINILM, "token_type_ids")
 
@@ -79,7 +101,8 @@ def test_each_family(repository, head, exporter):
     model = getattr(transformers, f"AutoModel{head}").from_pretrained(repository)
     source, feeds = export_encoder(model, exporter), tokens(repository)
     packed = onnxseq.pack(source)
-    assert count(packed, "Attention") == model.config.num_hidden_layers
+    attentions = count(packed, "Attention") + count(packed, "AttentionAt")
+    assert attentions == count(packed, "FeedForward") == model.config.num_hidden_layers
     assert_same(source, packed, feeds, feeds["attention_mask"] == 1)
 
 

@@ -168,6 +168,7 @@ class Paths:
     def _stop_where_compared(
         self, place: str | None, far: _Path, sides: Iterable[_FarSide]
     ) -> None:
+        bounds: dict[str, int] = {}
         for side in sides:
             start = far.sizes[side.slots[0]]
             near = [n for n in side.sizes if self._is_near(far, side.slots, n)]
@@ -175,10 +176,11 @@ class Paths:
             if most > start and (case := self._recording.add(resized(far.sizes, side.slots, most))):
                 self.places[case] = place
             if most < max(side.sizes):
-                bound = formula(
-                    "LessOrEqual", self._names(next(s for s in side.slots if s[1] >= 0))[-1], most
-                )
-                self.limits.append(Limit(bound, far.forks, place))
+                # An axis that grows alone gets further than with others.
+                name = self._names(next(slot for slot in side.slots if slot[1] >= 0))[-1]
+                bounds[name] = max(most, bounds.get(name, 0))
+        for name, most in bounds.items():
+            self.limits.append(Limit(formula("LessOrEqual", name, most), far.forks, place))
 
     def _trace(self, path: _Path) -> Trace | None:
         self._traces += 1
