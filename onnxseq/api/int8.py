@@ -37,7 +37,7 @@ class Quantised:
     left: Reasons
     error: float = 0.0  # relative to the float32 outputs
     accuracy: Accuracy | None = None  # of products
-    kept: Collection[int] = ()  # the layers that stay float32 for its sake
+    kept: Collection[str] = ()  # the layers that stay float32 for its sake
 
 
 def quantise(
@@ -92,10 +92,10 @@ def _products(
     accuracy = judge.accuracy(Runner(model, "auto").results)
     if _is_enough(accuracy, SUSPECT_ON_RANDOM_IDS if judge.is_on_random_ids else LEAST_COSINE):
         return Quantised(model, left, accuracy=accuracy)
-    kept = _worst_layers(fused, len(layers), judge)
+    kept = [layers[number] for number in sorted(_worst_layers(fused, len(layers), judge))]
     model = dense.to_int8(fused, kept).model or model
     why = f"not int8, to keep the cosine at {LEAST_COSINE}"
-    left += [(layers[number], why) for number in sorted(kept)]
+    left += [(name, why) for name in kept]
     return Quantised(model, left, accuracy=judge.accuracy(Runner(model, "auto").results), kept=kept)
 
 

@@ -59,13 +59,10 @@ class Matcher:
         values = []
         for node in self.rows.graph:
             if kind(node) in (*_NORM_NODES, "ReduceMean") and node.outputs[0] not in self._taken:
-                source = (x := operands(node, 1)[0]).producer()
-                x = (
-                    source.inputs[0]
-                    if kind(node) == "ReduceMean" and kind(source) in ("Pow", "Mul")
-                    else x
-                )
-                values += [operands(node, 1)[0], *self.rows.views_behind(x)][::-1]
+                x = base = operands(node, 1)[0]
+                if kind(node) == "ReduceMean" and kind(x.producer()) in ("Pow", "Mul"):
+                    base = x.producer().inputs[0]
+                values += [x, *self.rows.views_behind(base)][::-1]
         return [x for x in dict.fromkeys(values) if self.rows.holds(x)]
 
     def _take(self, found: Found) -> Found:
@@ -82,6 +79,8 @@ class Matcher:
         """It, and it with each view that follows."""
         yield found
         while len(readers := self.rows.readers(found.y)) == 1 and self.rows.is_view(readers[0]):
+            if readers[0].inputs[0] is not found.y:  # A CastLike that only takes its type.
+                break
             yield (found := found.then(readers[0].outputs[0]))
 
     def _is_sound(self, found: Found) -> bool:
@@ -125,12 +124,9 @@ class Matcher:
                 continue
             views = list(rows.views_behind(other))
             up = self._by_result.get(views.pop())
-            is_twin = (
-                up is not None
-                and up.y not in gate.values
-                and rows.origin(up.x) is rows.origin(gate.x)
-            )
-            if up and is_twin and rows.facts.dims(other) == rows.facts.dims(gate.y):
+            if up is None or up.y in gate.values or rows.origin(up.x) is not rows.origin(gate.x):
+                continue
+            if rows.facts.dims(other) == rows.facts.dims(gate.y):
                 linears = (*up.linears, *gate.linears)
                 shared = tuple(dict.fromkeys((*up.shared, *gate.shared)))
                 yield gate.then(*up.values, *views, *reader.outputs, linears=linears, shared=shared)
@@ -149,9 +145,8 @@ class Matcher:
         for node in (node for node in rows.readers(x) if kind(node) in _NORM_NODES):
             given, *weights = operands(node, 3)
             is_last = attribute(node, "axis", -1) in (-1, len(rows.leading(x)))
-            is_usual = attribute(node, "stash_type", 1) == 1 and not any(
-                map(is_used, node.outputs[1:])
-            )
+            has_others = any(map(is_used, node.outputs[1:]))
+            is_usual = attribute(node, "stash_type", 1) == 1 and not has_others
             are_vectors = all(rows.is_vector(w, x) for w in weights if w is not None)
             epsilon = attribute(node, "epsilon", 1e-5)
             if given is x and is_last and is_usual and are_vectors and 0 <= epsilon < float("inf"):

@@ -58,9 +58,8 @@ class Pick:
             result = op.Reshape(picked, shape, allowzero=1)
         else:  # An empty sequence has no last row, and Pool gives it 0.
             lengths = self.facts.view(op, operands(self.node, 2)[1])
-            ends = emit(
-                op, _LAST, _typed(op.Add(op.Reshape(numbers, [-1]), 1), INT64, None), lengths
-            )
+            from_one = _typed(op.Add(op.Reshape(numbers, [-1]), 1), INT64, None)
+            ends = emit(op, _LAST, from_one, lengths)
             steps = op.Sub(op.Gather(ends, op.Squeeze(op.NonZero(ends), [0])), 1)
             picked = self._picked(op, _typed(steps, INT64, None))[source]
             result = emit(op, _LAST, picked, op.Min(lengths, 1))
@@ -71,15 +70,12 @@ class Pick:
         x, y = operands(node, 1)[0], node.outputs[0]
         if not (rows.holds(x) and rows.holds(y) and rows.width(x)):
             return False
-        if kind(node) == "Gather":
-            axes = [attribute(node, "axis", 0)]
-        elif (
-            kind(node) == "Slice"
-            and (given := self.facts.constant(operands(node, 4)[3])) is not None
-        ):
-            axes = given.tolist()
-        else:
+        if kind(node) not in ("Gather", "Slice"):
             return self._operator(node) == _LAST and len(rows.leading(x)) == 1
+        axes = [attribute(node, "axis", 0)]
+        if kind(node) == "Slice":
+            given = self.facts.constant(operands(node, 4)[3])
+            axes = [-1] if given is None else given.tolist()
         return not {-1, len(rows.leading(x))} & {*axes} and 2 * self._count(y) <= self._count(x)
 
     def _count(self, value: ir.Value) -> int:
@@ -127,8 +123,8 @@ class Pick:
 
     def _picked(self, op: Op, steps: ir.Value) -> dict[ir.Value, ir.Value]:
         """Rows `steps` of each value."""
-        by_origin = {self.rows.origin(x): None for x in self._entries}
-        taken = {x: self._flat(op, op.Gather(self._flat(op, x, x), steps), x) for x in by_origin}
+        origins = dict.fromkeys(map(self.rows.origin, self._entries))
+        taken = {x: self._flat(op, op.Gather(self._flat(op, x, x), steps), x) for x in origins}
         picked = {x: taken[self.rows.origin(x)] for x in self._entries}
         for node, places in reversed(self.members.items()):
             inputs: list[Any] = [
@@ -140,9 +136,10 @@ class Pick:
                 y = emit(op, AttentionAt(operator.heads), inputs[0], *rest[:3], steps, *rest[3:])
             elif operator is not None:
                 name_after(y := emit(op, operator, *inputs), node)
+            elif self.rows.is_view(node):
+                y = inputs[0]
             else:
-                y = inputs[0] if self.rows.is_view(node) else copy_of(op, node, inputs)[0]
-                y = y if y is inputs[0] else self._flat(op, y, node.outputs[0])
+                y = self._flat(op, copy_of(op, node, inputs)[0], node.outputs[0])
             picked[node.outputs[0]] = y
         return picked
 

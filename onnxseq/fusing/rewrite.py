@@ -25,7 +25,7 @@ def emit_found(op: Op, found: Found, rows: Rows) -> None:
     facts = rows.facts
 
     def like_result(value: ir.Value) -> ir.Value:
-        return facts.view(op, rows.arranged_like(value, found.y) or rows.origin(value))
+        return facts.view(op, rows.arranged_like(value, found.y) or value)
 
     def vector(value: ir.Value | None) -> Any:
         typed = value and facts.view(op, value)

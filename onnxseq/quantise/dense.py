@@ -38,7 +38,7 @@ class Result(NamedTuple):
     left: list[tuple[str, str]]
 
 
-def to_int8(source: onnx.ModelProto, kept: Collection[int] = (), switches: bool = False) -> Result:
+def to_int8(source: onnx.ModelProto, kept: Collection[str] = (), switches: bool = False) -> Result:
     """Layers `kept` stay float32. With `switches`, each runs in both ways, and an input chooses."""
     model, left = ir.from_proto(source), []
     layers: list[str] = []
@@ -54,7 +54,7 @@ def to_int8(source: onnx.ModelProto, kept: Collection[int] = (), switches: bool 
                 continue
             number, has_product = len(layers), has_product or kind(node) != "Gather"
             layers.append(describe(node))
-            if number in kept:
+            if layers[-1] in kept:
                 continue
             results = build()
             if switches:

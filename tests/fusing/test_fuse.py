@@ -180,6 +180,10 @@ BLOCKS = {
         "h = MatMul(x, W) a = Relu(h) o = MatMul(a, W) y = Mul(o, a)",
         ["Dense"] * 2,
     ),
+    "a product that only lends its type": (
+        "z = MatMul(x, W) t = CastLike(x, z) y = Relu(t)",
+        ["Dense"],
+    ),
     "a scaled Gemm": (
         "s = Shape(x) f = Reshape(x, flat) o = Gemm<alpha=2.0>(f, W) y = Reshape(o, s)",
         [],

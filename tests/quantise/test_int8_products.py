@@ -142,3 +142,13 @@ def test_inlined():
     models = [onnxseq.export(net, (batch,), inline=on, int8=True) for on in (False, True)]
     assert not models[1].functions
     assert_close(*(onnxseq.Session(model, "portable")(batch) for model in models), 1e-3)
+
+
+def test_the_export_of_a_module():
+    import torch
+
+    torch.manual_seed(0)
+    module = torch.nn.Sequential(torch.nn.Linear(70, 90), torch.nn.GELU(), torch.nn.Linear(90, 70))
+    model, x = onnxseq.export(module, (torch.randn(2, 3, 70),), int8=True), torch.randn(4, 5, 70)
+    assert fused_kinds(model) == ["FeedForwardInt8"]
+    assert cosine(onnxseq.Session(model)(x.numpy()), module(x).detach().numpy()) > 0.999
