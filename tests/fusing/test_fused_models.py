@@ -1,6 +1,7 @@
 """Whole models: what they become, what they skip, and that they still train."""
 
 import numpy as np
+import onnx
 import pytest
 import torch
 from support import assert_close, sequences
@@ -64,16 +65,11 @@ def test_a_fused_classifier_trains_like_an_unfused_one(tmp_path):
     for seed in range(3):
         batch = (*token_feeds(REAL, seed).values(), np.array([0, 1, 1, 0]))
         assert fused.step(*batch) == pytest.approx(plain.step(*batch), abs=1e-4)
-    trained = fused.export(tmp_path / "fused.onnx")
-    assert fused_kinds(trained) == fused_kinds(models[1])
-    feeds = token_feeds(REAL)
-    assert_close(
-        *(
-            onnxseq.Session(m).run(None, feeds)
-            for m in (trained, plain.export(tmp_path / "plain.onnx"))
-        ),
-        1e-4,
-    )
+    paths = tmp_path / "plain.onnx", tmp_path / "fused.onnx"
+    plain.export(paths[0])
+    fused.export(paths[1])
+    assert fused_kinds(onnx.load(paths[1])) == fused_kinds(models[1])
+    assert_close(*(onnxseq.Session(path).run(None, token_feeds(REAL)) for path in paths), 1e-4)
 
 
 class Decoder(torch.nn.Module):
