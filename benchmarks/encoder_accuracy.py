@@ -6,13 +6,14 @@ Usage: python benchmarks/encoder_accuracy.py [file of sentences]
 import sys
 
 import numpy as np
-from encoder_sources import ENCODERS, file_of, sentence_vectors, texts_of, tokenizer_of
+import onnx
+from encoder_sources import ENCODERS, file_of, packed_file, sentence_vectors, texts_of, tokenizer_of
 from results import markdown
 
 import onnxseq
-from onnxseq.api.pack import pack_and_report
 
 SENTENCES, PASSAGES, QUERIES, CANDIDATES = 512, 16, 200, 8
+FLOAT_PRODUCTS = ("Dense", "FeedForward", "Projections", "MatMul", "Gemm")
 
 
 def batches_of(tokenizer, session, *columns):
@@ -60,9 +61,8 @@ def searches(sentences):
 def measure(text=None):
     (sentences, passages), rows = texts_of(text), []
     for name, (_, head) in ENCODERS.items():
-        source = file_of(name)
-        model, report = pack_and_report(source, int8=True)
-        sessions = [onnxseq.Session(own) for own in (onnxseq.pack(source), model)]
+        source, path = file_of(name), packed_file(name, int8=True)
+        sessions = [onnxseq.Session(file) for file in (source, path)]
         runs = [lambda feeds, run=session.run: run(None, feeds)[0] for session in sessions]
         compare, columns = {
             "": (vectors, [sentences[:SENTENCES] + passages[:PASSAGES]]),
@@ -73,8 +73,8 @@ def measure(text=None):
             ),
         }[head]
         figure = compare(runs, list(batches_of(tokenizer_of(name), sessions[0], *columns)))
-        kept = sum("not int8" in reason for _, reason in report.left)
-        rows.append([name, f"{model.ByteSize() / source.stat().st_size:.0%}", kept, figure])
+        kept = sum(node.op_type in FLOAT_PRODUCTS for node in onnx.load(path).graph.node)
+        rows.append([name, f"{path.stat().st_size / source.stat().st_size:.0%}", kept, figure])
     return ["Model", "File", "Layers left in float32", "Against float32"], rows
 
 

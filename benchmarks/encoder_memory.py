@@ -6,7 +6,7 @@ from concurrent.futures import ProcessPoolExecutor
 from multiprocessing import get_context
 from pathlib import Path
 
-from encoder_sources import file_of, padded
+from encoder_sources import packed_file, padded
 from results import markdown
 
 import onnxseq
@@ -28,14 +28,12 @@ def growth(path, small):
 def measure():
     rows = []
     with tempfile.TemporaryDirectory() as folder:
-        path, small = Path(folder, "model.onnx"), Path(folder, "small.onnx")
+        small = Path(folder, "small.onnx")
         onnxseq.export(nn.Linear(1, 1), ([[1.0]],), small)
         with ProcessPoolExecutor(1, get_context("spawn"), max_tasks_per_child=1) as pool:
             for name in ("MiniLM", "BERT-base"):
-                rows.append([name])
-                for int8 in (False, True):
-                    onnxseq.pack(file_of(name), path, int8=int8)
-                    rows[-1].append(pool.submit(growth, path, small).result())
+                paths = (packed_file(name, int8) for int8 in (False, True))
+                rows.append([name, *(pool.submit(growth, path, small).result() for path in paths)])
     return ["Model", "float32", "int8"], rows
 
 

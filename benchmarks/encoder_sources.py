@@ -6,6 +6,8 @@ from pathlib import Path
 import numpy as np
 from corpus import read_sentences
 
+import onnxseq
+
 WORK = Path(__file__).parent.parent / "build" / "encoders"
 INPUTS = ("input_ids", "attention_mask", "token_type_ids")
 # name: repository, head
@@ -65,6 +67,15 @@ def file_of(name):
             output_names=["y"],
             dynamic_axes=axes,
         )
+    return path
+
+
+def packed_file(name, int8):
+    """Kept until a source file of the package changes, since several benchmarks use it."""
+    path = file_of(name).with_name("onnxseq-int8.onnx" if int8 else "onnxseq.onnx")
+    newest = max(file.stat().st_mtime for file in Path(onnxseq.__file__).parent.rglob("*.py"))
+    if not path.exists() or path.stat().st_mtime < newest:
+        onnxseq.pack(file_of(name), path, int8=int8)
     return path
 
 

@@ -10,7 +10,14 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
 import numpy as np
-from encoder_sources import file_of, in_batches, module_of, sentence_vectors, texts_of, tokenizer_of
+from encoder_sources import (
+    in_batches,
+    module_of,
+    packed_file,
+    sentence_vectors,
+    texts_of,
+    tokenizer_of,
+)
 from peak import multiply_adds
 from results import at_their_best, markdown
 
@@ -80,7 +87,7 @@ def table(results):
 def ours(name):
     runs = {}
     for precision in PRECISIONS:
-        model = onnxseq.pack(file_of(name), int8=precision == "int8")
+        model = packed_file(name, int8=precision == "int8")
         ways = {"onnxseq": ("native", 1), "two threads": ("native", 2), "portable": ("portable", 1)}
         for way, (backend, threads) in ways.items():
             session = onnxseq.Session(model, backend, threads)

@@ -42,15 +42,12 @@ TAKE_TEXT = ("encoders", "encoder_accuracy", "packing", "accuracy")
 
 
 def run_part(name: str, text: str | None) -> None:
+    from workload import machine
+
     part = importlib.import_module(name)
     found = part.measure(text) if name in TAKE_TEXT else part.measure()
     KEPT.mkdir(parents=True, exist_ok=True)
-    (KEPT / f"{name}.json").write_text(json.dumps(list(found)))
-
-
-def kept(name: str) -> list:
-    path = KEPT / f"{name}.json"
-    return json.loads(path.read_text()) if path.exists() else sys.exit(f"{name} has not run yet")
+    (KEPT / f"{name}.json").write_text(json.dumps({"machine": machine(), "found": list(found)}))
 
 
 def losses(results: list[Result]) -> str:
@@ -73,23 +70,27 @@ def fill(page: Path, parts: dict[str, str]) -> None:
 
 
 def write_docs() -> None:
+    """A table whose parts have not all run stays as it is."""
     import encoders
     from chart import draw
-    from workload import machine
 
-    groups = {title: [Result(*entry) for entry in kept(name)] for name, title in SPEED.items()}
-    rows = []
-    for title, results in groups.items():
-        rows += [[f"**{title}**", *[""] * len(HEADER[1:])], *(result.row() for result in results)]
-    timed = [encoders.Timed(*entry) for entry in kept("encoders")]
-    parts = {
-        "machine": machine(),
-        "encoders": encoders.table(timed),
-        "speed": markdown(HEADER, rows),
-    }
-    parts |= {"losses": losses([result for results in groups.values() for result in results])}
-    fill(ROOT / "docs" / "performance.md", parts | {name: markdown(*kept(name)) for name in OTHER})
-    draw([entry for entry in timed if "sentences" in entry.case], ROOT / "docs" / "speed.svg")
+    kept = {path.stem: json.loads(path.read_text()) for path in KEPT.glob("*.json")}
+    found = {name: entry["found"] for name, entry in kept.items()}
+    tables = {name: markdown(*found[name]) for name in OTHER if name in found}
+    if "encoders" in found:
+        timed = [encoders.Timed(*entry) for entry in found["encoders"]]
+        tables["encoders"] = encoders.table(timed)
+        draw([entry for entry in timed if "sentences" in entry.case], ROOT / "docs" / "speed.svg")
+    parts = {name: f"{table}\n\nOn {kept[name]['machine']}." for name, table in tables.items()}
+    if found.keys() >= SPEED.keys():
+        groups = {title: [Result(*entry) for entry in found[name]] for name, title in SPEED.items()}
+        rows = []
+        for title, results in groups.items():
+            rows += [[f"**{title}**", *[""] * len(HEADER[1:])], *(r.row() for r in results)]
+        machines = "; ".join(dict.fromkeys(kept[name]["machine"] for name in SPEED))
+        parts["speed"] = f"{markdown(HEADER, rows)}\n\nOn {machines}."
+        parts["losses"] = losses([result for results in groups.values() for result in results])
+    fill(ROOT / "docs" / "performance.md", parts)
 
 
 def main() -> None:

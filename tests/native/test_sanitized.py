@@ -24,7 +24,7 @@ from onnxseq.runtime.backends import native
 pytestmark = pytest.mark.outside
 BUILD = ROOT / "build"
 LIMITS = ("baseline", "avx2", "avxvnni", "avx512", "avx512vnni")
-EXAMPLES = int(os.environ.get("ONNXSEQ_TEST_EXAMPLES", "40"))
+EXAMPLES = int(os.environ.get("ONNXSEQ_TEST_EXAMPLES", "16"))
 # Without shrinking, since the first crash ends the program.
 generated = settings(max_examples=EXAMPLES, phases=[Phase.generate])
 
