@@ -16,8 +16,7 @@ SENTENCES, PASSAGES, QUERIES, CANDIDATES = 512, 16, 200, 8
 FLOAT_PRODUCTS = ("Dense", "FeedForward", "Projections", "MatMul", "Gemm")
 
 
-def batches_of(tokenizer, session, *columns):
-    names = [port.name for port in session.signature.input_tensors]
+def batches_of(tokenizer, names, *columns):
     for first in range(0, len(columns[0]), 32):
         texts = (column[first : first + 32] for column in columns)
         batch = tokenizer(
@@ -72,8 +71,10 @@ def measure(text=None):
                 list(map(list, zip(*searches(sentences), strict=True))),
             ),
         }[head]
-        figure = compare(runs, list(batches_of(tokenizer_of(name), sessions[0], *columns)))
-        kept = sum(node.op_type in FLOAT_PRODUCTS for node in onnx.load(path).graph.node)
+        graph = onnx.load(path).graph
+        inputs = [port.name for port in graph.input]
+        figure = compare(runs, list(batches_of(tokenizer_of(name), inputs, *columns)))
+        kept = sum(node.op_type in FLOAT_PRODUCTS for node in graph.node)
         rows.append([name, f"{path.stat().st_size / source.stat().st_size:.0%}", kept, figure])
     return ["Model", "File", "Layers left in float32", "Against float32"], rows
 

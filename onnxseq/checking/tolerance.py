@@ -4,7 +4,8 @@
 |------------------------------|-----------------------------------------------------------------|
 | Any                          | `TOLERANCE`, absolute plus relative                             |
 | Quantises a batch as a whole | What a sequence alone differs from itself in a batch            |
-| Has our int8 operators       | What rounding every activation down changes; for labels also up |
+| Has our int8 recurrences     | What rounding every activation down changes; for labels also up |
+| Has our int8 products        | Three times that                                                |
 | Rounds in other ways         | What moving its scales and weights by a thousandth changes      |
 
 A value that differs in its last bit may round to the next integer, and later layers carry that on.
@@ -26,10 +27,14 @@ from onnxseq.analysis.rounding import quantises_by_batch, rounds_otherwise, step
 from onnxseq.checking.alone import compare_alone
 from onnxseq.checking.compare import TOLERANCE, Difference, compare
 from onnxseq.errors import Error
+from onnxseq.model.protos import all_nodes
 from onnxseq.runtime.feeds import Feeds
 from onnxseq.runtime.runner import Runner
 
 _NUDGE = 2**-10  # One unit in float16's last place.
+# Through a stack of products, one value that rounds the other way changes most later roundings. Two
+# right results then differ by nearly what rounding down does, and one sample of that is no bound.
+_CASCADE = 3
 
 
 class Tolerance:
@@ -41,6 +46,8 @@ class Tolerance:
         self.by_batch = quantises_by_batch(model)
         self._rounds_steps = any(step_roundings(model))
         self._rounds_otherwise = rounds_otherwise(model)
+        is_recurrent = any(node.op_type == "Scan" for node in all_nodes(model))
+        self._margin = (1 if is_recurrent else _CASCADE) if self._rounds_steps else 2
         self.batch_spread = self.rounding_spread = 0.0
         self.is_settled = False
         #: By output: the largest gap of floats, or how many entries of another type changed.
@@ -73,9 +80,10 @@ class Tolerance:
                 "held to the spread under `alone`"
             )
         if self._rounds_steps:
+            times = f"{self._margin} times " * (self._margin > 1)
             yield (
-                "an int8 step may round either way, so results are held to what rounding every "
-                f"step down would change, {self.rounding_spread:.2g}"
+                f"an int8 step may round either way, so results are held to {times}what rounding "
+                f"every step down would change, {self.rounding_spread:.2g}"
             )
         elif self._rounds_otherwise:
             yield f"results are held to the model's own rounding, {self.rounding_spread:.2g}"
@@ -93,7 +101,7 @@ class Tolerance:
             gap = _gap(results[name], other)
             if not _is_float(other):  # A label near a tie tips in only one direction.
                 gap = max(gap, _gap(results[name], self._upwards.results(feeds)[name]))
-            if np.isfinite(gap := gap if self._rounds_steps else 2 * gap):
+            if np.isfinite(gap := gap * self._margin):
                 self._gaps[name] = max(self._gaps[name], gap)
                 self.rounding_spread = max(self.rounding_spread, gap * _is_float(other))
 
