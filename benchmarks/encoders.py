@@ -128,7 +128,7 @@ def time_load(case, rows, size, sizes, runs, config):
         )
     count = count_multiply_adds(config, rows)
     contenders[PADDED] = runs["onnxruntime, float32"], shuffled
-    contenders["peak"] = multiply_adds(native.kernels().instruction_set), [int(count)]
+    contenders["peak"] = multiply_adds(native.kernels().instruction_set), [int(count / 16)] * 16
     with ThreadPoolExecutor(2) as pool:
         for precision in PRECISIONS:
             both = functools.partial(pool.map, runs[f"onnxseq, {precision}"])
@@ -137,7 +137,8 @@ def time_load(case, rows, size, sizes, runs, config):
                 (lambda pair, both=both: list(both(pair))),
                 twice,
             )
-        means = time_interleaved(contenders, 0)
+        # A round is seconds long, and so is a busy spell on a shared host. It only ever adds time.
+        means = time_interleaved(contenders, 0, summary=min)
     totals = {name: mean * len(contenders[name][1]) for name, mean in means.items()}
     totals = {name: total / (1 + name.startswith("two callers")) for name, total in totals.items()}
     fastest = at_their_best(totals)

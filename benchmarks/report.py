@@ -20,15 +20,7 @@ from results import HEADER, Result, markdown
 ROOT = Path(__file__).parent.parent
 KEPT = ROOT / "build" / "bench"
 
-SPEED = {
-    "recurrent": "One layer",
-    "streaming": "Streaming",
-    "attention": "Attention",
-    "packing": "Packed models",
-    "torch_tagger": "Exported from PyTorch",
-    "training": "Training",
-    "movement": "Moving data",
-}
+SPEED = ("attention", "packing", "recurrent", "streaming", "torch_tagger", "training", "movement")
 OTHER = (
     "encoder_accuracy",
     "encoder_memory",
@@ -56,8 +48,9 @@ def losses(results: list[Result]) -> str:
         for peer in result.seconds.keys() - {"native", "portable", "peak", "two callers"}:
             if (ratio := round(result.speed_up(peer), 2)) < 1:
                 behind[peer].append(f"{result.case} ({ratio:.2f}x)")
-    lines = [f"- Behind {peer}: {'; '.join(cases)}." for peer, cases in sorted(behind.items())]
-    return "\n".join(lines) or "No native figure is below 1."
+    return "".join(
+        f"\n\nBehind {peer}: {'; '.join(cases)}." for peer, cases in sorted(behind.items())
+    )
 
 
 def fill(page: Path, parts: dict[str, str]) -> None:
@@ -70,26 +63,21 @@ def fill(page: Path, parts: dict[str, str]) -> None:
 
 
 def write_docs() -> None:
-    """A table whose parts have not all run stays as it is."""
+    """A table whose part has not run stays as it is."""
     import encoders
     from chart import draw
 
     kept = {path.stem: json.loads(path.read_text()) for path in KEPT.glob("*.json")}
     found = {name: entry["found"] for name, entry in kept.items()}
     tables = {name: markdown(*found[name]) for name in OTHER if name in found}
+    for name in found.keys() & SPEED:
+        results = [Result(*entry) for entry in found[name]]
+        tables[name] = markdown(HEADER, [result.row() for result in results]) + losses(results)
     if "encoders" in found:
         timed = [encoders.Timed(*entry) for entry in found["encoders"]]
         tables["encoders"] = encoders.table(timed)
         draw([entry for entry in timed if "sentences" in entry.case], ROOT / "docs" / "speed.svg")
     parts = {name: f"{table}\n\nOn {kept[name]['machine']}." for name, table in tables.items()}
-    if found.keys() >= SPEED.keys():
-        groups = {title: [Result(*entry) for entry in found[name]] for name, title in SPEED.items()}
-        rows = []
-        for title, results in groups.items():
-            rows += [[f"**{title}**", *[""] * len(HEADER[1:])], *(r.row() for r in results)]
-        machines = "; ".join(dict.fromkeys(kept[name]["machine"] for name in SPEED))
-        parts["speed"] = f"{markdown(HEADER, rows)}\n\nOn {machines}."
-        parts["losses"] = losses([result for results in groups.values() for result in results])
     fill(ROOT / "docs" / "performance.md", parts)
 
 

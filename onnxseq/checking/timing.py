@@ -22,8 +22,9 @@ def time_interleaved(
     contenders: Mapping[str, Contender],
     seconds: float = 1.0,
     on_round: Callable[[float], Any] = lambda spent: None,
+    summary: Callable[[Sequence[float]], float] = statistics.median,
 ) -> dict[str, float]:
-    """Each contender's seconds per batch: the mean over batches of the median over rounds.
+    """Each contender's seconds per batch: the mean over batches of the `summary` over rounds.
 
     Contenders take turns, a round of all batches each, so that a noisy moment hits them alike.
     There is one round to warm up, then at least three, and more until `seconds` have passed.
@@ -40,7 +41,7 @@ def time_interleaved(
         done += 1
         on_round(time.perf_counter() - began)
     return {
-        name: statistics.fmean(map(statistics.median, zip(*times[1:], strict=True)))
+        name: statistics.fmean(map(summary, zip(*times[1:], strict=True)))
         for name, times in rounds.items()
     }
 
