@@ -17,7 +17,7 @@ from onnxseq.analysis.algebra import Size, fixed
 from onnxseq.analysis.calls import note_bodies
 from onnxseq.analysis.shapes import Shapes
 from onnxseq.errors import CannotCheck
-from onnxseq.model.editor import exposing
+from onnxseq.model.editor import exposing, take_over
 from onnxseq.model.nodes import RESHAPES, attribute, kind, needed
 from onnxseq.runtime.backends.onnxruntime import (
     new_options,
@@ -124,6 +124,10 @@ class Facts:
         self._successors[old] = new
         if new not in self._shapes:
             self._originals[new] = self._original(old)
+
+    def replace(self, op: Any, old: ir.Value, new: ir.Value) -> None:
+        """Has `new` stand for `old`, in the graph and here."""
+        self.inherit(take_over(op, old, new), old)
 
     def current(self, value: ir.Value) -> ir.Value:
         """What stands for `value` after the rewrites so far."""

@@ -13,7 +13,7 @@ from onnxseq.fusing.rows import Rows, shape_with
 from onnxseq.graph.building import FLOAT, INT64, Op, count_to, shaped, size
 from onnxseq.graph.definition import Operator
 from onnxseq.graph.emit import emit
-from onnxseq.model.editor import copy_of, name_after, take_over
+from onnxseq.model.editor import copy_of, name_after
 from onnxseq.model.nodes import ELEMENTWISE, attribute, kind, operands
 from onnxseq.model.operators import operator_of
 from onnxseq.ops.attention import Attention, AttentionAt
@@ -63,7 +63,7 @@ class Pick:
             steps = op.Sub(op.Gather(ends, op.Squeeze(op.NonZero(ends), [0])), 1)
             picked = self._picked(op, _typed(steps, INT64, None))[source]
             result = emit(op, _LAST, picked, op.Min(lengths, 1))
-        self.facts.inherit(take_over(op, y, result), y)
+        self.facts.replace(op, y, result)
 
     def _takes_rows(self) -> bool:
         rows, node = self.rows, self.node

@@ -12,7 +12,7 @@ from onnxseq.fusing.products import MOST_PARTS
 from onnxseq.fusing.rows import Rows, shape_with
 from onnxseq.graph.building import TO_THE_END, Op, dims, rank, shaped
 from onnxseq.graph.emit import emit
-from onnxseq.model.editor import name_after, take_over
+from onnxseq.model.editor import name_after
 from onnxseq.model.nodes import attribute, kind
 from onnxseq.model.operators import operator_of
 from onnxseq.ops.dense import Block, Dense, FeedForward, Norm, Parts, Product, Projections
@@ -54,7 +54,7 @@ def emit_found(op: Op, found: Found, rows: Rows) -> None:
     y = emit(op, operator, *operator.arrange(parts))
     y.producer().meta[IS_NEW] = True
     name_after(y, (*found.shared, *found.values)[0].producer())
-    facts.inherit(take_over(op, found.y, y), found.y)
+    facts.replace(op, found.y, y)
     _restate_shapes(op, found, rows)
 
 
@@ -75,7 +75,7 @@ def join_projections(op: Op, rows: Rows) -> None:
             parts = Parts(each[0].x, [own.products[0] for own in each])
             for node, y in zip(nodes, emit(op, joined, *joined.arrange(parts)), strict=True):
                 name_after(y, nodes[0])
-                rows.facts.inherit(take_over(op, node.outputs[0], y), node.outputs[0])
+                rows.facts.replace(op, node.outputs[0], y)
 
 
 def _cut(op: Op, weights: ir.Value, outputs: range, axis: int) -> ir.Value:
@@ -92,6 +92,4 @@ def _restate_shapes(op: Op, found: Found, rows: Rows) -> None:
             assert x is not None
             shape = shape_with(op, rows.facts.current(x), rows.width(value))
             start, end = attribute(node, "start", 0), attribute(node, "end", TO_THE_END)
-            rows.facts.inherit(
-                take_over(op, node.outputs[0], op.Slice(shape, [start], [end])), node.outputs[0]
-            )
+            rows.facts.replace(op, node.outputs[0], op.Slice(shape, [start], [end]))

@@ -13,7 +13,7 @@ from onnxseq.analysis.layout import Layout, features
 from onnxseq.analysis.padding import within
 from onnxseq.graph.building import FLOAT, INT64, Op, constant, size
 from onnxseq.graph.emit import emit
-from onnxseq.model.editor import copy_of, hand_out, take_over
+from onnxseq.model.editor import copy_of, hand_out
 from onnxseq.model.nodes import is_used, kind, operands
 from onnxseq.ops.attention import Attention
 from onnxseq.ops.rnn import standard
@@ -47,7 +47,7 @@ class Rewriter:
             results = self._build(member, [self._read(*read) for read in member.reads])
             for old, new, layout in zip(node.outputs, results, member.layouts, strict=False):
                 if old.name and layout is None:
-                    self._replace(old, new)
+                    self.facts.replace(self.op, old, new)
                 elif old.name and layout is not None:
                     if isinstance(member, Copy) and kind(node) != "Gemm":
                         self.frame.declare(new, layout, self.facts.dtype(old))
@@ -55,7 +55,8 @@ class Rewriter:
                     self.packed[old] = self.frame.reshape(new, features(layout))
         for node, parts in list(self.region.shapes_to_restate()):
             if None not in parts:
-                self._replace(node.outputs[0], shape_from(self.op, self.sizes, parts))  # type: ignore[arg-type]
+                shape = shape_from(self.op, self.sizes, parts)  # type: ignore[arg-type]
+                self.facts.replace(self.op, node.outputs[0], shape)
                 self.region.replaced.add(node)
         for old, packed in self.packed.items():
             self._unpack(old, packed)
@@ -119,9 +120,6 @@ class Rewriter:
             return self.frame.reshape(self.packed[value], features(layout))
         return self.frame.enter(self.facts.view(self.op, value), layout)
 
-    def _replace(self, old: ir.Value, new: ir.Value) -> None:
-        self.facts.inherit(take_over(self.op, old, new), old)
-
     def _unpack(self, old: ir.Value, packed: ir.Value) -> None:
         op, frame, layout = self.op, self.frame, self.region.layouts[old]
         if old.is_graph_output():
@@ -130,7 +128,9 @@ class Rewriter:
         padded = None
         for node, index in list(old.uses()):
             if self.region.is_pick(node):
-                self._replace(node.outputs[0], frame.pick(packed, operands(node, 2)[1]))
+                self.facts.replace(
+                    self.op, node.outputs[0], frame.pick(packed, operands(node, 2)[1])
+                )
             elif node not in self.region.replaced:
                 padded = padded or frame.leave(packed, layout, frame.kept)
                 self.facts.inherit(padded, old)
@@ -143,7 +143,7 @@ def run_whole_rows(op: Op, node: ir.Node, facts: Facts) -> None:
     rest = _weights_and_states(op, node, facts)
     y, *finals = standard.on_rows(op, _operator_for(node), x, None, *rest)
     for old, new in zip(node.outputs, [op.Transpose(y, perm=[1, 2, 0, 3]), *finals], strict=False):
-        facts.inherit(take_over(op, old, new), old)
+        facts.replace(op, old, new)
 
 
 def _allow_empty(node: ir.Node, facts: Facts) -> None:
