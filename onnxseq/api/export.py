@@ -41,7 +41,7 @@ def export(
     validated, also on other shapes, and written only if it passes. `inline` writes standard
     operators only, for runtimes that load no functions, and so gives up the native kernels.
     `int8` quantises the LSTM and GRU layers or, without any, the products with weights and the
-    embedding tables, which is at least twice as fast on the native kernels.
+    embedding tables, which is about two to three times as fast on the native kernels.
     """
     is_saved = is_saved_model(source)
     if weights is not None and not is_saved:
