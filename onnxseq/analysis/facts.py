@@ -17,8 +17,10 @@ from onnxseq.analysis.algebra import Size, fixed
 from onnxseq.analysis.calls import note_bodies
 from onnxseq.analysis.shapes import Shapes
 from onnxseq.errors import CannotCheck
+from onnxseq.model.constants import stored_tensor
 from onnxseq.model.editor import exposing, take_over
 from onnxseq.model.nodes import RESHAPES, attribute, kind, needed
+from onnxseq.model.weight_store import array_of, store_weights
 from onnxseq.runtime.backends.onnxruntime import (
     new_options,
     open_session,
@@ -146,15 +148,22 @@ class Facts:
         return self._originals.get(value, value)
 
     def _run(self, model: ir.Model, probes: Iterable[Feeds]) -> dict[ir.Value, np.ndarray]:
-        values = [value for value in self._sources if value.name]
+        store_weights(model)
+        # onnxruntime would hand back a copy of each weight that is in a Constant node.
+        stored = {
+            x: t for x in self._sources if isinstance(t := stored_tensor(x), ir.ExternalTensor)
+        }
+        values = [value for value in self._sources if value.name and value not in stored]
         proto = exposing(model, names := [str(value.name) for value in values])
         options = new_options(threads=1)
+        options.enable_cpu_mem_arena = False  # Any array that is kept would keep it all.
         options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
         options.add_session_config_entry("session.disable_prepacking", "1")
         session, failures = open_session(proto, options, extensions=uses_extensions(proto)), []
         defaults = {
             x: x.const_value.numpy() for x in model.graph.inputs if x.const_value is not None
         }
+        defaults |= {x: array_of(tensor) for x, tensor in stored.items()}
         for feeds in probes:
             try:
                 arrays = zip(values, session.run(names, feeds), strict=True)

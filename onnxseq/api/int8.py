@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import warnings
 from bisect import bisect_left
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -14,10 +14,13 @@ from onnxseq.analysis.cases import Cases
 from onnxseq.api.fuse import fused_and_checked
 from onnxseq.checking.accuracy import Accuracy, Judge
 from onnxseq.checking.int8 import check_int8
+from onnxseq.checking.loop import Comparison
+from onnxseq.checking.progress import QUIET, Progress
 from onnxseq.errors import Error
 from onnxseq.graph.definition import is_built_in
 from onnxseq.model.constants import inlined
 from onnxseq.model.operators import our_nodes
+from onnxseq.model.weight_store import WeightStore, whole
 from onnxseq.quantise import dense, recurrent
 from onnxseq.runtime.feeds import Feeds
 from onnxseq.runtime.runner import Runner
@@ -35,9 +38,9 @@ Reasons = list[tuple[str, str]]  # a node, and why it stays float32
 class Quantised:
     model: onnx.ModelProto
     left: Reasons
-    error: float = 0.0  # relative to the float32 outputs
-    accuracy: Accuracy | None = None  # of products
-    kept: Collection[str] = ()  # the layers that stay float32 for its sake
+    accuracy: Accuracy | None  # of products
+    comparison: Comparison  # with its reference
+    error: float  # relative to the float32 outputs
 
 
 def quantise(
@@ -45,22 +48,24 @@ def quantise(
     samples: Sequence[Feeds],
     inline: bool = False,
     unpacked: Sequence[tuple[str, str]] = (),
-    like: Quantised | None = None,
+    progress: Progress = QUIET,
 ) -> Quantised:
-    """The recurrences or, without any, the products. `like` is a twin that chose its layers."""
-    model, left = recurrent.to_int8(source, unpacked)
-    result = Quantised(model, left) if model else _products(source, samples, left, like)
-    truth = result.model
-    result.model = inlined(truth) if inline else truth
-    result.error = check_int8(result.model, truth, source, samples)
-    return result
+    """The recurrences or, without any, the products."""
+    progress.stage("quantising")
+    (truth, left), accuracy = recurrent.to_int8(source, unpacked), None
+    if truth is None:
+        truth, left, accuracy = _products(source, samples, left, progress)
+    model = inlined(truth) if inline else truth
+    return Quantised(model, left, accuracy, *check_int8(model, truth, source, samples, progress))
 
 
 def quantise_export(
     source: onnx.ModelProto, samples: Sequence[Feeds], inline: bool
 ) -> onnx.ModelProto:
     """`export` has no report, so it warns of what `pack` would print."""
-    result = quantise(source, samples, inline)
+    with WeightStore() as store:
+        result = quantise(store.lightened(source), samples, inline)
+        model = whole(result.model)
     messages = [f"{node} is {why}" for node, why in result.left]
     if result.accuracy is None and not result.error <= USUAL_ERROR:
         messages.append(
@@ -68,17 +73,17 @@ def quantise_export(
         )
     for message in messages:
         warnings.warn(message, stacklevel=3)
-    return result.model
+    return model
 
 
 def _products(
-    source: onnx.ModelProto, samples: Sequence[Feeds], left: Reasons, like: Quantised | None
-) -> Quantised:
+    source: onnx.ModelProto, samples: Sequence[Feeds], left: Reasons, progress: Progress
+) -> tuple[onnx.ModelProto, Reasons, Accuracy]:
     if any(is_built_in(type(own)) and "Int8" in node.op_type for node, own in our_nodes(source)):
         raise _nothing_to_quantise("it is quantised already")
     cases = Cases(source)
     fused = fused_and_checked(source, cases, next(iter(samples), None))
-    model, layers, more = dense.to_int8(fused, like.kept if like else ())
+    model, layers, more = dense.to_int8(fused)
     left = [*left, *more]
     if model is None:
         reasons = "; ".join(f"{name} is {why}" for name, why in left)
@@ -86,20 +91,22 @@ def _products(
         raise _nothing_to_quantise(
             reasons or ("it is quantised already" if is_done else "it has none")
         )
-    if like is not None:
-        return Quantised(model, left)
+    progress.stage("measuring the accuracy of int8")
     judge = Judge(fused, cases, samples)
     accuracy = judge.accuracy(Runner(model, "auto").results)
     if _is_enough(accuracy, SUSPECT_ON_RANDOM_IDS if judge.is_on_random_ids else LEAST_COSINE):
-        return Quantised(model, left, accuracy=accuracy)
-    kept = [layers[number] for number in sorted(_worst_layers(fused, len(layers), judge))]
+        return model, left, accuracy
+    worst = _worst_layers(fused, len(layers), judge, progress)
+    kept = [layers[number] for number in sorted(worst)]
     model = dense.to_int8(fused, kept).model or model
     why = f"not int8, to keep the cosine at {LEAST_COSINE}"
     left += [(name, why) for name in kept]
-    return Quantised(model, left, accuracy=judge.accuracy(Runner(model, "auto").results), kept=kept)
+    return model, left, judge.accuracy(Runner(model, "auto").results)
 
 
-def _worst_layers(source: onnx.ModelProto, count: int, judge: Judge) -> list[int]:
+def _worst_layers(
+    source: onnx.ModelProto, count: int, judge: Judge, progress: Progress
+) -> list[int]:
     """The fewest that must stay float32, in the order of the harm that each does alone."""
     runner = Runner(dense.to_int8(source, switches=True).model or source, "auto")
 
@@ -107,7 +114,9 @@ def _worst_layers(source: onnx.ModelProto, count: int, judge: Judge) -> list[int
         flags = {dense.SWITCHES: np.isin(np.arange(count), in_int8)}
         return judge.accuracy(lambda feeds: runner.results(feeds | flags))
 
-    order = sorted(range(count), key=lambda number: accuracy([number]).mean_cosine or 0)
+    numbers = progress.over(range(count), "choosing the layers that stay float32")
+    cosines = [accuracy([number]).mean_cosine or 0 for number in numbers]
+    order = sorted(range(count), key=cosines.__getitem__)
     return order[
         : bisect_left(range(count), True, 1, key=lambda n: _is_enough(accuracy(order[n:])))
     ]

@@ -12,15 +12,17 @@ from onnxseq.analysis.roles import markers_among
 from onnxseq.api.int8 import quantise
 from onnxseq.api.pack_report import PackReport
 from onnxseq.checking.packed import PackedComparison, check_ragged
+from onnxseq.checking.progress import Progress
 from onnxseq.checking.report import require
 from onnxseq.checking.timing import speed_ups
 from onnxseq.files import PathLike
 from onnxseq.fusing.fuser import fuse_model
-from onnxseq.model.reading import ModelSource, read_model
-from onnxseq.model.saving import write_like
+from onnxseq.model.reading import ModelSource
+from onnxseq.model.saving import Destination, fits_one_file
+from onnxseq.model.weight_store import WeightStore, is_large, whole
 from onnxseq.packing.packer import Packed, pack_model
 from onnxseq.packing.ragged import RaggedPorts, make_ragged, ragged_ports
-from onnxseq.runtime.feeds import sample_feeds
+from onnxseq.runtime.feeds import Feeds, sample_feeds
 
 Sample = tuple[Any, ...] | Mapping[str, Any]
 _PACKED = ("onnxseq.attention", "onnxseq.rnn", "onnxseq.variable_length")
@@ -40,9 +42,12 @@ def pack(
     The result is compared with the source, on generated inputs and on `args`, and written to `path`
     only if they agree. `ragged` gives it ragged inputs and outputs in place of padded ones.
     `int8` quantises its LSTM and GRU layers or, if it has none, its products with weights and its
-    embedding tables. `verbose` also times the two, and prints a report.
+    embedding tables. `verbose` also shows the progress, times the two, and prints a report.
+
+    A result beyond 2 GiB that goes to `path` is returned as it is stored there, with references to
+    `<path>.data` in place of its large weights.
     """
-    packed, report = pack_and_report(model, path, args, ragged, int8=int8, timed=verbose)
+    packed, report = pack_and_report(model, path, args, ragged, int8=int8, verbose=verbose)
     if verbose:
         print(report)
     return packed
@@ -55,14 +60,45 @@ def pack_and_report(
     ragged: bool = False,
     *,
     int8: bool = False,
-    timed: bool = False,
+    verbose: bool = False,
     threads: int | None = None,
+    with_weights: bool = True,
 ) -> tuple[onnx.ModelProto, PackReport]:
-    source = read_model(model)
-    cases = Cases(source)
-    sample = None if args is None else sample_feeds(cases.signature, args)
+    """`verbose` shows progress, and times. Without `with_weights`, only the report is of use."""
+    with WeightStore() as store, Progress() as progress:
+        source = store.read(model)
+        destination = None if path is None else Destination(path, model, store.external)
+        if verbose:
+            progress.show(in_logs_too=is_large(source))
+        cases = Cases(source)
+        sample = None if args is None else sample_feeds(cases.signature, args)
+        result, padded, report = _checked(source, cases, sample, ragged, int8, progress)
+        if verbose and padded is not source:
+            feeds = sample or cases.sentences(32)
+            report.speed_up = speed_ups(source, padded, feeds, threads, progress)
+            report.timed_on = "the given inputs" if args else "a generated batch of 32 sentences"
+        store.expect_unchanged()
+        if destination is not None:
+            progress.stage("writing")
+            written = destination.write(result)
+            if not (store.external.files and fits_one_file(result)):  # It is whole, or cannot be.
+                return written, report
+        return whole(result) if with_weights else result, report
+
+
+def _checked(
+    source: onnx.ModelProto,
+    cases: Cases,
+    sample: Feeds | None,
+    ragged: bool,
+    int8: bool,
+    progress: Progress,
+) -> tuple[onnx.ModelProto, onnx.ModelProto, PackReport]:
+    """The result, the same with the source's inputs and outputs, and the report."""
+    progress.stage("packing")
     packed = pack_model(source, cases, sample)
     report = PackReport(dict(packed.packed.most_common()), dict(packed.native), packed.left)
+    progress.stage("fusing")
     fused = fuse_model(packed.model, cases, sample)
     report.fused, report.pruned = dict(fused.counts.most_common()), fused.pruned
     report.left += [("the products", f"not fused: {fused.obstacle}")] * bool(fused.obstacle)
@@ -74,22 +110,20 @@ def pack_and_report(
     if changed or ports is not None:
         comparison = PackedComparison(source, packed)
         given = [] if sample is None else [Case("given inputs", sample)]
-        require(comparison.run([*given, *cases.for_rewrites(packed.limits)]), "the packed model")
+        checks = comparison.run([*given, *cases.for_rewrites(packed.limits)], progress)
+        require(checks, "the packed model")
         if ports is not None:
-            check_ragged(result, ports, comparison.expected, comparison.tolerance)
+            check_ragged(result, ports, comparison, progress)
         _describe(report, comparison, [] if ragged else [y.name for y in source.graph.output])
     if int8:
         samples = [] if sample is None else [sample]
-        done = quantise(padded, samples, unpacked=packed.left)
-        padded, report.int8_error, report.int8_accuracy = done.model, done.error, done.accuracy
-        result = padded if ports is None else quantise(result, [], like=done).model
+        done = quantise(padded, samples, unpacked=packed.left, progress=progress)
+        result = padded = done.model
+        if ports is not None:
+            check_ragged(result := make_ragged(padded, ports), ports, done.comparison, progress)
+        report.int8_error, report.int8_accuracy = done.error, done.accuracy
         report.left = list((dict(report.left) | dict(done.left)).items())
-    if timed and (int8 or changed):
-        report.speed_up = speed_ups(source, padded, sample or cases.sentences(32), threads)
-        report.timed_on = "the given inputs" if args else "a generated batch of 32 sentences"
-    if path is not None:
-        write_like(model, result, path)
-    return result, report
+    return result, padded, report
 
 
 def _ragged_ports(packed: Packed, cases: Cases, was_packed: bool) -> RaggedPorts | None:

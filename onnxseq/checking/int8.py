@@ -11,6 +11,7 @@ from onnxseq.analysis.cases import Case, Cases
 from onnxseq.analysis.rounding import quantises_by_batch
 from onnxseq.checking.compare import Results
 from onnxseq.checking.loop import Comparison, truth_of
+from onnxseq.checking.progress import QUIET, Progress
 from onnxseq.checking.report import require
 from onnxseq.errors import CheckFailed
 from onnxseq.runtime.feeds import Feeds
@@ -23,27 +24,23 @@ def check_int8(
     truth: onnx.ModelProto,
     source: onnx.ModelProto,
     samples: Sequence[Feeds],
-) -> float:
-    """The root mean square error of the worst output, as a share of that output's own.
+    progress: Progress = QUIET,
+) -> tuple[Comparison, float]:
+    """Also gives the root mean square error of the worst output, as a share of that output's own.
 
     For labels it is the share that changed. `model` is `truth`, or is that inlined.
     """
-    original, exact = truth_of(source, "auto"), {}
-    # onnxruntime's own quantised products can saturate, which the reference's never do.
-    reference = truth_of(truth, "portable" if quantises_by_batch(source) else "reference")
-
-    def expected(case: Case) -> Results:
-        exact[case] = original(case)
-        return reference(case)
-
-    comparison = Comparison(model, expected)
     # The source was checked by itself, and may refuse a sample that was made up for it.
     given = [Case(f"sample {index}", feeds, True) for index, feeds in enumerate(samples)]
-    require(comparison.run([*given, *Cases(source).usual()]), "the int8 model")
+    exact = _results_of(source, [*given, *Cases(source).usual()], progress)
+    # onnxruntime's own quantised products can saturate, which the reference's never do.
+    backend = "portable" if quantises_by_batch(source) else "reference"
+    comparison = Comparison(model, truth_of(truth, backend))
+    require(comparison.run(list(exact), progress), "the int8 model")
 
-    errors = []
+    errors, both = [], [pair for pair in comparison.expected.items() if pair[0] in exact]
     for name in (output.name for output in source.graph.output):
-        pairs = [(got[name], exact[case][name]) for case, got in comparison.expected.items()]
+        pairs = [(got[name], exact[case][name]) for case, got in both]
         error, distance = _error(pairs)
         if error > _SUSPECT and distance > comparison.tolerance.rounding_spread:
             raise CheckFailed(
@@ -51,7 +48,17 @@ def check_int8(
                 "which is more than rounding explains"
             )
         errors.append(error)
-    return max(errors)
+    return comparison, max(errors)
+
+
+def _results_of(
+    source: onnx.ModelProto, cases: Sequence[Case], progress: Progress
+) -> dict[Case, Results]:
+    """Of the cases that it takes."""
+    alone = Comparison(source, truth_of(source, "auto"), backends=())
+    alone.truth_name, alone.tolerance.is_settled = "the float32 model", True
+    require(alone.run(cases, progress), "the int8 model")
+    return alone.expected
 
 
 def _error(pairs: Sequence[tuple[np.ndarray, np.ndarray]]) -> tuple[float, float]:

@@ -10,6 +10,7 @@ import onnx
 
 from onnxseq.analysis.cases import Case
 from onnxseq.checking.compare import Difference, Results, worst
+from onnxseq.checking.progress import QUIET, Progress
 from onnxseq.checking.report import Check, Report
 from onnxseq.checking.tolerance import Tolerance
 from onnxseq.errors import Error, InputError
@@ -18,7 +19,6 @@ from onnxseq.runtime.runner import Runner
 
 #: The right results of a case, by output. It raises an `Error` for a case that it does not take.
 Truth = Callable[[Case], Results]
-Progress = Callable[[Sequence[Case]], Iterable[Case]]
 TRUTH = "reference"  # its column in the report
 
 
@@ -34,11 +34,12 @@ def truth_of(model: onnx.ModelProto, backend: str) -> Truth:
 class Comparison:
     """Runs the cases on the truth, and then on one backend at a time, which bounds the memory.
 
-    A subclass may change what is expected, and add checks of its own.
+    It runs once. A subclass may change what is expected, and add checks of its own.
     """
 
     #: Whether a NaN in the truth asks for nothing. A mask of -inf makes one of an empty row.
     forgives_nan = False
+    truth_name = "the reference"  # for the progress line
 
     def __init__(
         self,
@@ -51,25 +52,26 @@ class Comparison:
         self.backends = serving_backends() if backends is None else backends
         self.tolerance = tolerance or Tolerance(model)
         self.notes: list[str] = []
-        #: Of the last `run`: every check, the truth of each case, and those that a layer refused.
+        #: Every check, the truth of each case, and those that a layer refused.
         self.checks: list[Check] = []
         self.expected: dict[Case, Results] = {}
         self.refusals: dict[Case, InputError] = {}
         self._doubts: list[str] = []
 
-    def run(self, cases: Sequence[Case], progress: Progress = iter) -> Report:
-        self.checks, self.expected = [], {}
-        self.refusals, self._doubts = {}, []
-        for case in progress(cases):
+    def run(self, cases: Sequence[Case], progress: Progress = QUIET) -> Report:
+        for case in progress.over(cases, f"running {self.truth_name}"):
             self._ask_truth(case)
-        self.tolerance.measure(case.feeds for case in self.expected)
+        del self.truth  # It may hold a session, and so all the weights.
+        measured = progress.over(list(self.expected), "measuring the model's own rounding")
+        self.tolerance.measure(case.feeds for case in measured)
         for backend in self.backends:
+            progress.stage(f"checking on {backend}")
             try:
                 runner = Runner(self.model, backend)
             except Error as error:
                 self.checks.append(Check("loading", backend, problem=str(error)))
                 continue
-            for case in progress(list(self.expected)):
+            for case in progress.over(list(self.expected), f"checking on {backend}"):
                 self._add(case, self._against(case, runner))
             for case, check in self.further_checks(runner):
                 self._add(case, check)

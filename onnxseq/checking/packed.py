@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 
 import numpy as np
 import onnx
@@ -12,6 +12,7 @@ from onnxseq.analysis.layout import Layout, factors
 from onnxseq.checking.compare import Difference, Results
 from onnxseq.checking.loop import Comparison, Truth, truth_of
 from onnxseq.checking.precise import Precise
+from onnxseq.checking.progress import QUIET, Progress
 from onnxseq.checking.report import require
 from onnxseq.checking.tolerance import Tolerance
 from onnxseq.errors import Error
@@ -32,6 +33,7 @@ class PackedComparison(Comparison):
     """At the padding, which the inputs mark and not the packed model, an output may be zero."""
 
     forgives_nan = True
+    truth_name = "the source"
 
     def __init__(self, source: onnx.ModelProto, packed: Packed) -> None:
         flags = [entry.flags for entry in packed.zeroed.values() if not entry.markers]
@@ -60,11 +62,11 @@ class PackedComparison(Comparison):
 
 
 def check_ragged(
-    model: onnx.ModelProto, ports: RaggedPorts, truths: Mapping[Case, Results], tolerance: Tolerance
+    model: onnx.ModelProto, ports: RaggedPorts, padded: Comparison, progress: Progress = QUIET
 ) -> None:
     """Only a batch that is padded on the right, to its longest row, has a ragged twin."""
-    twins, marker = {}, ports.marker.port.name
-    for case, truth in truths.items():
+    twins, marker, tolerance = {}, ports.marker.port.name, padded.tolerance
+    for case, truth in padded.expected.items():
         rows = {
             name: np.moveaxis(case.feeds[name], at, (0, 1)) for name, at in ports.inputs.items()
         }
@@ -82,7 +84,8 @@ def check_ragged(
         twins[Case(case.name, feeds)] = truth | steps
     tolerance.is_settled = True  # It was measured on the source.
     comparison = Comparison(model, twins.__getitem__, tolerance=tolerance)
-    require(comparison.run(list(twins)), "the ragged model")
+    comparison.truth_name = "the padded model"
+    require(comparison.run(list(twins), progress), "the ragged model")
 
 
 def _real(entry: Zeroed, case: Case, got: Results, shape: tuple[int, ...]) -> np.ndarray:

@@ -12,6 +12,7 @@ from onnx_ir.traversal import RecursiveGraphIterator
 from onnxseq.checking.compare import Results, compare
 from onnxseq.errors import Error
 from onnxseq.model.operators import without_functions
+from onnxseq.model.weight_store import array_of, stored
 from onnxseq.runtime.feeds import Feeds
 
 _SINGLE = (ir.DataType.FLOAT, ir.DataType.FLOAT16)
@@ -52,12 +53,16 @@ def widened(array: Any) -> Any:
     return array.astype(np.float64) if is_float else array
 
 
+def _widened_tensor(tensor: ir.TensorProtocol) -> ir.TensorProtocol:
+    return stored(ir.tensor(widened(array_of(tensor)), name=tensor.name))
+
+
 def _in_float64(proto: onnx.ModelProto) -> ir.Model:
     model = without_functions(proto)
     for graph in model.graphs():
         for value in graph.initializers.values():
             if value.const_value is not None and value.const_value.dtype in _SINGLE:
-                value.const_value = ir.tensor(widened(value.const_value.numpy()), name=value.name)
+                value.const_value = _widened_tensor(value.const_value)
                 value.dtype = ir.DataType.DOUBLE
     for value in (
         *model.graph.inputs,
@@ -71,9 +76,7 @@ def _in_float64(proto: onnx.ModelProto) -> ir.Model:
             if name in ("to", "dtype") and attribute.value in _SINGLE:
                 node.attributes[name] = ir.AttrInt64(name, ir.DataType.DOUBLE)
             elif attribute.type == ir.AttributeType.TENSOR and attribute.value.dtype in _SINGLE:
-                node.attributes[name] = ir.AttrTensor(
-                    name, ir.tensor(widened(attribute.value.numpy()))
-                )
+                node.attributes[name] = ir.AttrTensor(name, _widened_tensor(attribute.value))
             elif node.op_type == "Constant" and name in ("value_float", "value_floats"):
                 del node.attributes[name]
                 node.attributes["value"] = ir.AttrTensor(

@@ -10,12 +10,15 @@ from typing import Any
 import onnx
 
 from onnxseq.checking.loop import serving_backends
+from onnxseq.checking.progress import QUIET, Progress
 from onnxseq.errors import Error
+from onnxseq.model.weight_store import is_large
 from onnxseq.runtime.feeds import Feeds
 from onnxseq.runtime.runner import Runner
 
 Contender = tuple[Callable[[Any], Any], Sequence[Any]]  # a function, and its input for each batch
 _GLANCE = 0.005  # Longer than a tick, at which the time of other threads is counted.
+_PATIENCE = 10  # seconds
 
 
 def time_interleaved(
@@ -47,16 +50,36 @@ def time_interleaved(
 
 
 def speed_ups(
-    source: onnx.ModelProto, result: onnx.ModelProto, feeds: Feeds, threads: int | None
+    source: onnx.ModelProto,
+    result: onnx.ModelProto,
+    feeds: Feeds,
+    threads: int | None,
+    progress: Progress = QUIET,
 ) -> dict[str, float]:
     """How much faster `result` is on each backend. Nothing if onnxruntime rejects the source."""
+    entrants = {backend: (result, backend) for backend in serving_backends()}
+    entrants["source"] = (source, "portable")
     try:
-        runners = {backend: Runner(result, backend, threads) for backend in serving_backends()}
-        runners["source"] = Runner(source, "portable", threads)
-        seconds = time_interleaved({name: (r.run_all, [feeds]) for name, r in runners.items()})
+        if is_large(source):  # Its sessions would not fit in memory together.
+            seconds = {
+                name: _time_alone(Runner(*entrants[name], threads), feeds)
+                for name in progress.over(list(entrants), "timing")
+            }
+        else:
+            progress.stage("timing")
+            runners = {name: Runner(*entrant, threads) for name, entrant in entrants.items()}
+            seconds = time_interleaved({name: (r.run_all, [feeds]) for name, r in runners.items()})
     except Error:
         return {}  # Sentences are too short for some models.
     return {backend: seconds["source"] / seconds[backend] for backend in serving_backends()}
+
+
+def _time_alone(runner: Runner, feeds: Feeds) -> float:
+    """The best of a few runs. A run of many seconds needs no warming up."""
+    times: list[float] = []
+    while len(times) < 4 and sum(times) < _PATIENCE:
+        times.append(_time(runner.run_all, feeds))
+    return min(times)
 
 
 def _others_time() -> float:

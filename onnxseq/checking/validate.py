@@ -22,7 +22,8 @@ from onnxseq.checking.report import Check, Report, require
 from onnxseq.checking.tolerance import Tolerance
 from onnxseq.errors import Error, InputError
 from onnxseq.model.editor import exposing
-from onnxseq.model.reading import ModelSource, read_model
+from onnxseq.model.reading import ModelSource
+from onnxseq.model.weight_store import WeightStore
 from onnxseq.runtime.backends import native
 from onnxseq.runtime.feeds import Feeds, sample_feeds
 from onnxseq.runtime.gradient_io import SUFFIX, GradientPorts
@@ -45,8 +46,9 @@ def validate(
     `gradients` also differentiates it, by its weights and float inputs, and checks that against
     finite differences. A model that `grad` made is always checked so.
     """
-    validator = validator_for(read_model(model), gradients=gradients, tolerance=tolerance)
-    return validator.run(validator.generated() if args is None else [validator.given(args)])
+    with WeightStore() as store:
+        validator = validator_for(store.read(model), gradients=gradients, tolerance=tolerance)
+        return validator.run(validator.generated() if args is None else [validator.given(args)])
 
 
 def validator_for(model: onnx.ModelProto, *, gradients: bool, **options: Any) -> Validator:

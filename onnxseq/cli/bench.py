@@ -9,8 +9,7 @@ import numpy as np
 import onnx
 
 from onnxseq.analysis.cases import Cases
-from onnxseq.analysis.rounding import step_roundings
-from onnxseq.checking.compare import compare, worst
+from onnxseq.checking.compare import TOLERANCE, compare, worst
 from onnxseq.checking.gradients import forward_part, random_gradient
 from onnxseq.checking.loop import serving_backends
 from onnxseq.checking.report import table
@@ -20,6 +19,7 @@ from onnxseq.cli import common, datafiles
 from onnxseq.errors import printable
 from onnxseq.model.reading import read_model
 from onnxseq.model.signature import Signature
+from onnxseq.model.weight_store import WeightStore
 from onnxseq.runtime.feeds import Feeds, flatten, summarise
 from onnxseq.runtime.gradient_io import SUFFIX, GradientPorts
 from onnxseq.runtime.runner import Runner
@@ -47,13 +47,12 @@ def main(options: argparse.Namespace) -> int:
     else:
         batches = _batches(model, options)
 
+    tolerance = _tolerance(options.model, model, batches[0])
     backends = [options.backend] if options.backend else serving_backends()
     sessions = [Session(options.model, backend, options.threads) for backend in backends]
     runs = {session.backend: partial(session.run, None) for session in sessions}
     first, *others = (run(batches[0]) for run in runs.values())
-    tolerance = Tolerance(read_model(options.model) if any(step_roundings(model)) else model)
-    tolerance.measure(batches[:1])
-    agreement = worst(compare("the result", other, first, tolerance.widest) for other in others)
+    agreement = worst(compare("the result", other, first, tolerance) for other in others)
     with common.progress(total=options.seconds, bar_format="{l_bar}{bar}|") as bar:
         times = time_interleaved(
             {name: (run, batches) for name, run in runs.items()},
@@ -80,6 +79,15 @@ def main(options: argparse.Namespace) -> int:
     }
     common.show(options, facts, "\n".join(lines))
     return 1 if agreement.problem else 0
+
+
+def _tolerance(path: str, model: onnx.ModelProto, feeds: Feeds) -> float:
+    if not Tolerance(model).is_quantised:
+        return TOLERANCE
+    with WeightStore() as store:
+        tolerance = Tolerance(store.read(path))
+        tolerance.measure([feeds])
+        return tolerance.widest
 
 
 def _batches(model: onnx.ModelProto, options: argparse.Namespace) -> list[Feeds]:

@@ -40,8 +40,9 @@ def main(options: argparse.Namespace) -> int:
         sample,
         options.ragged,
         int8=options.int8,
-        timed=True,
+        verbose=True,
         threads=options.threads,
+        with_weights=False,
     )
     common.show(options, report.to_dict(), str(report))
     return 0

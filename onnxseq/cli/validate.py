@@ -4,11 +4,14 @@ from __future__ import annotations
 
 import argparse
 
+import onnx
+
 from onnxseq.checking.compare import TOLERANCE
-from onnxseq.checking.report import failures
+from onnxseq.checking.progress import Progress
+from onnxseq.checking.report import Report, failures
 from onnxseq.checking.validate import validator_for
 from onnxseq.cli import common, datafiles
-from onnxseq.model.reading import read_model
+from onnxseq.model.weight_store import WeightStore
 
 _MOST_LINES = 256
 
@@ -24,8 +27,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def main(options: argparse.Namespace) -> int:
+    with WeightStore() as store, Progress() as progress:
+        progress.show()
+        report = _validate(store.read(options.model), options, progress)
+    common.show(options, report.to_dict(), str(report))
+    return 0 if report.ok else 1 if failures(report) else 2
+
+
+def _validate(model: onnx.ModelProto, options: argparse.Namespace, progress: Progress) -> Report:
     chosen = options.backend and [b for b in [options.backend] if b != "reference"]
-    model = read_model(options.model)
     validator = validator_for(
         model,
         gradients=options.gradients,
@@ -37,6 +47,4 @@ def main(options: argparse.Namespace) -> int:
     else:
         sample = datafiles.read_sample(options.inputs, model, validator.signature, _MOST_LINES)
         cases = [validator.given(sample)]
-    report = validator.run(cases, lambda cases: common.progress(cases, unit=" cases"))
-    common.show(options, report.to_dict(), str(report))
-    return 0 if report.ok else 1 if failures(report) else 2
+    return validator.run(cases, progress)

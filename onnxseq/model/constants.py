@@ -13,6 +13,7 @@ from onnxseq.errors import Left
 from onnxseq.graph.emit import inline_bodies, tidy
 from onnxseq.model.nodes import attribute, kind, needed
 from onnxseq.model.protos import walk
+from onnxseq.model.weight_store import array_of
 
 
 def computed_weights(value: ir.Value) -> np.ndarray:
@@ -23,19 +24,25 @@ def computed_weights(value: ir.Value) -> np.ndarray:
     assert graph is not None
     wanted, nodes = {value}, []
     for node in reversed(graph):
-        if wanted.intersection(node.outputs):
+        if wanted.intersection(node.outputs) and stored_tensor(node.outputs[0]) is None:
             nodes.append(node)
             wanted.update(needed(node))
     if fed := next((x for x in graph.inputs if x in wanted), None):
         raise Left(f"its weights are not constant: they depend on the input {fed.name!r}")
     if any(node.domain for node in nodes):
         raise Left("its weights are not constant")
-    known = {x.name: x.const_value.numpy() for x in wanted if x.const_value is not None}
+    known = {x.name: array_of(t) for x in wanted if (t := stored_tensor(x)) is not None}
     for node in reversed(nodes):
         evaluator = ReferenceEvaluator(ir.to_proto(node), opsets=dict(graph.opset_imports))
         results: Any = evaluator.run(None, known)  # type: ignore[arg-type]
         known.update(zip((y.name for y in node.outputs), results, strict=False))
     return np.asarray(known[value.name])
+
+
+def stored_tensor(value: ir.Value) -> ir.TensorProtocol | None:
+    """That of an initializer or of a Constant node."""
+    node = value.producer()
+    return attribute(node, "value") if node and kind(node) == "Constant" else value.const_value
 
 
 def inlined(source: onnx.ModelProto) -> onnx.ModelProto:

@@ -15,6 +15,7 @@ from onnxseq.graph.building import OPSET, Op
 from onnxseq.graph.checks import failed_check
 from onnxseq.graph.emit import attach_bodies, is_literal, new_builder
 from onnxseq.model.nodes import is_used
+from onnxseq.model.weight_store import store_weights
 
 
 @contextmanager
@@ -130,6 +131,7 @@ def drop_unused(model: ir.Model, keep: Iterable[ir.Value] = ()) -> None:
 def exposing(model: onnx.ModelProto | ir.Model, names: Iterable[str]) -> onnx.ModelProto:
     """A copy in which these inner values are outputs too."""
     if isinstance(model, ir.Model):
+        store_weights(model)
         exposed = ir.to_proto(model)
     else:
         exposed = onnx.ModelProto()

@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import math
 import os
-from collections.abc import Collection
+import stat
+from collections.abc import Sequence
 from pathlib import Path
+from typing import BinaryIO
 
 import onnx
 import onnx_ir as ir
@@ -36,25 +39,30 @@ class ExternalData:
 
     def load(self) -> None:
         """Reads them into the model."""
-        if not self.files:
-            return
+        self.refer(math.inf)
+
+    def refer(self, least_bytes: float) -> list[str]:
+        """Reads the small ones. The others get the real paths of their files, which it returns."""
+        small = [tensor for tensor, _ in self._tensors if size_of(tensor) < least_bytes]
+        check_size(sum(ExternalDataInfo(t).length or size_of(t) for t in small), self._path)
         try:
-            check_size(sum(_bytes_of(tensor, file) for tensor, file in self._tensors), self._path)
-            folder = self.relocate()
-            for tensor, _ in self._tensors:
+            for tensor, file in self._tensors:
+                _set_place(tensor, os.path.realpath(file), *_extent(tensor, file))
+            folder = from_common_folder(small) if small else ""
+            for tensor in small:
                 load_external_data_for_tensor(tensor, folder)
         except (OSError, ValueError, onnx.checker.ValidationError) as error:
             raise self._unreadable(error) from None
+        large = {ExternalDataInfo(t).location for t, _ in self._tensors if uses_external_data(t)}
+        self._tensors = []  # They would keep the whole model in memory.
+        return sorted(large)
 
     def relocate(self) -> str:
         """Rewrites the model's locations to lead through no link, from the folder it returns."""
         targets = {file: os.path.realpath(file) for file in self.files}
-        folder = os.path.commonpath([Path(target).parent for target in targets.values()])
         for tensor, file in self._tensors:
-            for entry in tensor.external_data:
-                if entry.key == "location":
-                    entry.value = os.path.relpath(targets[file], folder)
-        return folder
+            set_location(tensor, targets[file])
+        return from_common_folder([tensor for tensor, _ in self._tensors])
 
     def _file_of(self, tensor: onnx.TensorProto) -> Path:
         try:
@@ -69,22 +77,72 @@ class ExternalData:
         return Error(f"cannot read the external data of {self._path}: {cause}")
 
 
-def move_out(model: onnx.ModelProto, names: Collection[str], file: Path) -> None:
-    """Writes these initializers to `file`, and leaves references to it in the model."""
-    tensors = [t for t in model.graph.initializer if t.name in names and t.raw_data]
-    references = ir.external_data.convert_tensors_to_external(
-        [ir.serde.deserialize_tensor(tensor) for tensor in tensors],
-        file.parent,
-        file.name,
-        alignment=_PAGE,
-        align_threshold=0,
+def from_common_folder(tensors: Sequence[onnx.TensorProto]) -> str:
+    """Makes absolute locations relative to the folder that it returns."""
+    paths = [ExternalDataInfo(tensor).location for tensor in tensors]
+    folder = os.path.commonpath([Path(path).parent for path in paths])
+    for tensor, path in zip(tensors, paths, strict=True):
+        set_location(tensor, os.path.relpath(path, folder))
+    return folder
+
+
+def set_location(tensor: onnx.TensorProto, location: str) -> None:
+    for entry in tensor.external_data:
+        if entry.key == "location":
+            entry.value = location
+
+
+def append_tensor(
+    tensor: ir.TensorProtocol, file: BinaryIO, location: PathLike
+) -> ir.ExternalTensor:
+    """Writes it at the end of `file`, which models know as `location`."""
+    file.write(bytes(-file.tell() % _PAGE))
+    offset = file.tell()
+    tensor.tofile(file)  # type: ignore[attr-defined]
+    return ir.ExternalTensor(
+        location,
+        offset,
+        tensor.nbytes,
+        tensor.dtype,
+        shape=ir.Shape(tensor.shape.numpy()),
+        name=tensor.name or "",
+        doc_string=tensor.doc_string,
+        metadata_props=dict(tensor.metadata_props),
     )
-    for tensor, reference in zip(tensors, references, strict=True):
-        tensor.CopyFrom(ir.serde.serialize_tensor(reference))
 
 
-def _bytes_of(tensor: onnx.TensorProto, file: Path) -> int:
-    place = ExternalDataInfo(tensor)
-    if place.length is not None:
-        return place.length
-    return max(file.stat().st_size - (place.offset or 0), 0)
+def point_at(tensor: onnx.TensorProto, place: ir.ExternalTensor) -> None:
+    tensor.ClearField("raw_data")
+    _set_place(tensor, os.fspath(place.location), place.offset or 0, place.nbytes)
+
+
+def size_of(tensor: onnx.TensorProto) -> int:
+    """The bytes that its type and shape call for. 0 for text, and for a type that is unknown."""
+    try:
+        return math.ceil(math.prod(tensor.dims) * ir.DataType(tensor.data_type).bitwidth / 8)
+    except (TypeError, ValueError, OverflowError):
+        return 0
+
+
+def _set_place(tensor: onnx.TensorProto, location: str, offset: int, length: int) -> None:
+    tensor.data_location = tensor.EXTERNAL
+    del tensor.external_data[:]
+    for key, value in ("location", location), ("offset", offset), ("length", length):
+        tensor.external_data.add(key=key, value=str(value))
+
+
+def _extent(tensor: onnx.TensorProto, file: Path) -> tuple[int, int]:
+    """Its offset and length. Reading a mapped file past its end would kill the process."""
+    place, status, needed = ExternalDataInfo(tensor), file.stat(), size_of(tensor)
+    if not stat.S_ISREG(status.st_mode) or status.st_nlink > 1:  # As onnx has it.
+        raise ValueError(f"{file} is not a regular file, or has several hard links")
+    offset, length = place.offset or 0, needed if place.length is None else place.length
+    if offset + length > status.st_size:
+        raise ValueError(
+            f"{tensor.name} ends at byte {offset + length:,} of {file}, "
+            f"which has {status.st_size:,}"
+        )
+    if length != needed or min(tensor.dims, default=0) < 0:
+        shape = list(tensor.dims)
+        raise ValueError(f"{tensor.name} has {length:,} bytes, and {shape} needs {needed:,}")
+    return offset, length

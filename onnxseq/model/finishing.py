@@ -12,6 +12,7 @@ from onnx_ir.passes.common import IdentityEliminationPass
 from onnxseq.graph.emit import tidy
 from onnxseq.model.protos import walk
 from onnxseq.model.signature import FORMAT_VERSION, LENGTHS_SUFFIX, METADATA_KEY
+from onnxseq.model.weight_store import store_weights
 
 STEPS_SYMBOL = "packed_steps_"
 
@@ -33,6 +34,7 @@ def finished(
             value.shape = ir.Shape(sizes) if value.type else None
     if not any(node.domain.startswith("onnxseq.") for node in walk(source.graph.node)):
         _keep_padded(model)
+    store_weights(model)
     result = ir.to_proto(model)
     for output, declared, rank in zip(result.graph.output, source.graph.output, ranks, strict=True):
         output.CopyFrom(declared)  # The passes above may have refined its shape.

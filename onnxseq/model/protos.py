@@ -40,6 +40,9 @@ def all_tensors(model: onnx.ModelProto) -> Iterator[onnx.TensorProto]:
             yield from (attribute.t, *attribute.tensors)
         for graph in _subgraphs(node):
             yield from graph.initializer
+    for function in model.functions:
+        for default in function.attribute_proto:
+            yield from (default.t, *default.tensors)
 
 
 def opsets_of(model: onnx.ModelProto) -> dict[str, int]:
@@ -58,9 +61,11 @@ def copied(model: onnx.ModelProto) -> onnx.ModelProto:
 
 def serialize(model: onnx.ModelProto) -> bytes:
     try:
-        return model.SerializeToString()
+        content = model.SerializeToString()
     except (EncodeError, ValueError) as error:
         raise Error(f"the model {_TOO_LARGE}: {error}") from None
+    check_size(len(content))  # Some builds of protobuf write what none can read.
+    return content
 
 
 def check_size(size: int, name: object = "the model") -> None:

@@ -2,16 +2,20 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Iterable
 from pathlib import Path
 
 import onnx
+import onnx_ir as ir
 
-from onnxseq.errors import CheckFailed
-from onnxseq.files import PathLike, atomic_write, refuse_to_overwrite
-from onnxseq.model.external_data import move_out
+from onnxseq.errors import CheckFailed, Error
+from onnxseq.files import PathLike, atomic_write, is_device, refuse_to_overwrite
+from onnxseq.model import protos
+from onnxseq.model.external_data import ExternalData, append_tensor, point_at, set_location, size_of
 from onnxseq.model.protos import copied, serialize
-from onnxseq.model.reading import ModelSource, external_data_of
+from onnxseq.model.reading import ModelSource
+from onnxseq.model.weight_store import references, whole
 
 
 def write_model(model: onnx.ModelProto, path: PathLike) -> None:
@@ -21,18 +25,53 @@ def write_model(model: onnx.ModelProto, path: PathLike) -> None:
         file.write(content)
 
 
-def write_like(source: ModelSource, model: onnx.ModelProto, path: PathLike) -> None:
-    """Weights that the source kept in a file of their own go to `<path>.data`."""
-    if not (external := external_data_of(source)).files:
-        write_model(model, path)
-        return
-    data_path = Path(f"{path}.data")
-    for target in (path, data_path):
-        spare_weights(target, external.files)
-    run_checker(serialize(model), path)
-    with atomic_write(path) as file:
-        move_out(light := copied(model), external.names, data_path)
-        file.write(serialize(light))
+class Destination:
+    """Where a rewritten model goes, with its large weights in `<path>.data` if it needs that.
+
+    It does if the source has external data, or if one file cannot hold it.
+    """
+
+    def __init__(self, path: PathLike, source: ModelSource, external: ExternalData) -> None:
+        """Refuses at once what is sure to fail, since the work may take minutes."""
+        self._path, self._data_path, self._external = path, Path(f"{path}.data"), external
+        self._source_file = None if isinstance(source, onnx.ModelProto) else source
+        if external.files:
+            self._expect_room_for_data()
+
+    def write(self, model: onnx.ModelProto) -> onnx.ModelProto:
+        """Returns what the file at the path holds."""
+        run_checker(serialize(_with_references_unresolved(model)), self._path)
+        if self._external.files or not fits_one_file(model):
+            self._write_apart(model := copied(model))
+        else:
+            with atomic_write(self._path) as file:
+                file.write(serialize(model := whole(model)))
+        return model
+
+    def _write_apart(self, model: onnx.ModelProto) -> None:
+        self._expect_room_for_data()
+        names = self._external.names
+        small = [t for t in model.graph.initializer if t.name in names and t.raw_data]
+        # Both are on the disk before either replaces a file.
+        with atomic_write(self._path) as file, atomic_write(self._data_path) as data:
+            for tensor in (*references(model), *small):
+                weights = ir.serde.deserialize_tensor(tensor)
+                point_at(tensor, append_tensor(weights, data, self._data_path.name))
+            file.write(serialize(model))
+            file.flush()
+            os.fsync(file.fileno())
+
+    def _expect_room_for_data(self) -> None:
+        if is_device(self._path):
+            raise Error(f"cannot write {self._path}: a model with external data needs a file")
+        for target in (self._path, self._data_path):
+            spare_weights(target, self._external.files)
+        refuse_to_overwrite(self._data_path, self._source_file)
+
+
+def fits_one_file(model: onnx.ModelProto) -> bool:
+    """A reference is longer than the header of the weights that would take its place."""
+    return len(serialize(model)) + sum(map(size_of, references(model))) <= protos.MOST_BYTES
 
 
 def spare_weights(path: PathLike | None, files: Iterable[PathLike | None]) -> None:
@@ -47,3 +86,11 @@ def run_checker(model: onnx.ModelProto | bytes, path: PathLike) -> None:
         raise CheckFailed(
             f"{path} was not written, because onnx's checker fails: {error}"
         ) from None
+
+
+def _with_references_unresolved(model: onnx.ModelProto) -> onnx.ModelProto:
+    """onnx's checker takes a location that starts with # on trust, and reads no weights."""
+    if references(model):
+        for tensor in references(model := copied(model)):
+            set_location(tensor, "#")
+    return model

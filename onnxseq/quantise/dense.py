@@ -17,6 +17,7 @@ from onnxseq.model.constants import computed_weights
 from onnxseq.model.editor import copy_of, editing, name_after, take_over
 from onnxseq.model.nodes import attribute, describe, kind, operands
 from onnxseq.model.operators import operator_of
+from onnxseq.model.weight_store import stored
 from onnxseq.ops import dense
 from onnxseq.ops.dense.rotation import BLOCKS, as_matrix, quantise_weights, rotated, rounded_up
 from onnxseq.ops.rounding import LEAST_PEAK, MAX_FEATURES
@@ -89,21 +90,24 @@ class _Quantiser:
         tensors = [value.const_value for value in graph.initializers.values()]
         self._total = sum(tensor.size for tensor in tensors if tensor is not None)
         # Shared weights stay shared.
-        self._weights, self._signs = cache(_finite), cache(lambda n: self._stored(_signs_for(n)))
+        self._shape, self._signs = (
+            cache(_finite_shape),
+            cache(lambda n: self._stored(_signs_for(n))),
+        )
         self._matrix, self._table = cache(self._new_matrix), cache(self._new_table)
 
     def builder_of(self, node: ir.Node) -> Callable[[], Sequence[ir.Value]] | None:
         """What emits the node's int8 form, if it has one."""
         operator = operator_of(node, self._opsets)
         if kind(node) == "Gather" and self._is_table(node):
-            self._weights(node.inputs[0])
+            self._shape(node.inputs[0])
             return lambda: [self._look_up(node)]
         if not isinstance(operator, dense.Block) or type(operator) not in _INT8_FORMS:
             return None
         if any(x is not None and (x.dtype is None or x.shape is None) for x in node.inputs):
             raise Left("the model does not declare the types of its inputs")
         parts = operator.parts(node.inputs)
-        depths = [self._weights(p.weights).shape[operator.transposed] for p in parts.products]
+        depths = [self._shape(p.weights)[operator.transposed] for p in parts.products]
         if max(depths) > MAX_FEATURES:
             raise Left(f"it has more than {MAX_FEATURES} inputs")
         return lambda: self._products(node, operator, block_for(depths))
@@ -143,12 +147,13 @@ class _Quantiser:
         return op.Mul(op.Cast(rows, to=FLOAT), factors)
 
     def _new_table(self, table: ir.Value) -> list[ir.Value]:
-        weights = self._weights(table)
+        weights = computed_weights(table)
         scales = np.abs(weights).max(1, keepdims=True, initial=LEAST_PEAK) / np.float32(127)
-        return [self._stored(x) for x in (np.rint(weights / scales).astype(np.int8), scales)]
+        steps = weights / scales
+        return [self._stored(x) for x in (np.rint(steps, out=steps).astype(np.int8), scales)]
 
     def _new_matrix(self, value: ir.Value, transposed: bool, block: int) -> dense.Product[Any]:
-        weights = self._weights(value) if transposed else self._weights(value).T
+        weights = computed_weights(value) if transposed else computed_weights(value).T
         signs = _signs_for(weights.shape[1])
         whole, scales = quantise_weights(weights, signs, block)
         # Layers with wrong weights would otherwise pass for ones that have to stay float32.
@@ -162,14 +167,14 @@ class _Quantiser:
 
     def _stored(self, array: np.ndarray) -> ir.Value:
         self._count += 1
-        return self._op.initializer(ir.tensor(array), f"int8/{self._count}")
+        return self._op.initializer(stored(ir.tensor(array)), f"int8/{self._count}")
 
 
 def _signs_for(count: int) -> np.ndarray:
     return np.random.default_rng(count).choice(np.array([-1, 1], np.float32), count)
 
 
-def _finite(value: ir.Value) -> np.ndarray:
+def _finite_shape(value: ir.Value) -> tuple[int, ...]:
     if not np.isfinite(weights := computed_weights(value)).all():
         raise Left("its weights are not finite")
-    return weights
+    return weights.shape

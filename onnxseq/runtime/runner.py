@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import ctypes
-import platform
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, Protocol
@@ -18,11 +16,13 @@ from onnxseq.model.operators import check_nodes
 from onnxseq.model.protos import MOST_BYTES, serialize, walk
 from onnxseq.model.reading import ModelSource, read_model
 from onnxseq.model.signature import Signature
+from onnxseq.model.weight_store import WeightStore, lightened, references
 from onnxseq.runtime.backends import native
 from onnxseq.runtime.backends.onnxruntime import (
     core_of,
     new_options,
     open_session,
+    return_freed_memory,
     run_into,
     translate,
     uses_extensions,
@@ -61,7 +61,11 @@ class Runner:
             backend = "native" if native.is_built() else "portable"
         self.backend = backend
         proto = read_model(model, external_data=False)
-        files, data_folder = _find_weights(model, proto, backend)
+        if isinstance(model, onnx.ModelProto):
+            proto, external, files = lightened(proto), None, []
+        else:
+            external = ExternalData(proto, model)
+            files = [Path(model), *external.files]
         check_nodes(proto)
         self.signature = Signature.of(proto)
         ports = GradientPorts.of(proto)
@@ -72,14 +76,18 @@ class Runner:
         )
         # onnxruntime holds on to these bytes too, so keeping them for a pickle costs nothing.
         self._content = None if files else serialize(proto)
-        source = proto if data_folder else self._content or model
-        self.engine = _open(source, proto, data_folder, backend, threads, providers)
+        if external is not None and external.files:
+            self.engine = _open_with_files(proto, external, backend, threads, providers)
+        else:
+            source = proto if references(proto) else self._content or model
+            self.engine = _open(source, proto, None, backend, threads, providers)
+            del source
         self.stamps = [stamp(file) for file in files]
         is_direct = backend in _ON_ONNXRUNTIME and not self._aborts_on_empty
         self._core = core_of(self.engine) if is_direct else None
-        del proto, source
+        del proto, external
         if sum(file.stat().st_size for file in files) > _WORTH_TRIMMING:
-            _return_freed_memory()
+            return_freed_memory()
 
     def run_all(self, feeds: dict[str, Any]) -> list[Any]:
         """Every output, in the order of `output_names`, by the shortest way."""
@@ -153,18 +161,15 @@ def reopen(source: bytes | str, *options: Any) -> Runner:
     return Runner(onnx.load_from_string(source) if isinstance(source, bytes) else source, *options)
 
 
-def _find_weights(
-    source: ModelSource, model: onnx.ModelProto, backend: str
-) -> tuple[list[Path], str | None]:
-    """The model's files, and the folder of the external data that is left to onnxruntime."""
-    if isinstance(source, onnx.ModelProto):
-        return [], None
-    external = ExternalData(model, source)
-    files = [Path(source), *external.files]
-    if external.files and backend in _ON_ONNXRUNTIME:  # That way it takes models beyond 2 GiB.
-        return files, external.relocate()
-    external.load()
-    return files, None
+def _open_with_files(
+    model: onnx.ModelProto, external: ExternalData, backend: str, *options: Any
+) -> Backend:
+    """The weights are mapped from their files, so they may exceed 2 GiB."""
+    if backend in _ON_ONNXRUNTIME:
+        return _open(model, model, external.relocate(), backend, *options)
+    with WeightStore() as store:
+        store.admit(external)
+        return _open(model, model, None, backend, *options)
 
 
 def _open(
@@ -190,12 +195,6 @@ def _open(
         native.register(options)
     extensions = uses_extensions(model)
     return open_session(source, options, providers, extensions=extensions, data_folder=data_folder)
-
-
-def _return_freed_memory() -> None:
-    """glibc would keep the copies that parsing made, which are as large as the model."""
-    if platform.libc_ver()[0] == "glibc":
-        ctypes.CDLL(None).malloc_trim(0)
 
 
 def _has_bare_recurrence(model: onnx.ModelProto, signature: Signature) -> bool:

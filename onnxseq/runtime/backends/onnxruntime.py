@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+import ctypes
+import gc
 import os
+import platform
 import re
 from collections.abc import Mapping, Sequence
 from types import ModuleType
@@ -14,8 +17,10 @@ import onnxruntime
 
 from onnxseq.errors import Error, InputError
 from onnxseq.graph.checks import failed_check
-from onnxseq.model.protos import all_nodes, serialize
+from onnxseq.model.external_data import from_common_folder
+from onnxseq.model.protos import all_nodes, copied, serialize
 from onnxseq.model.reading import ModelSource
+from onnxseq.model.weight_store import is_large, lightened, references
 
 EXTENSIONS_DOMAINS = ("ai.onnx.contrib", "com.microsoft.extensions")
 _FATAL_ONLY = 4
@@ -52,6 +57,11 @@ def open_session(
     extensions: bool = False,
     data_folder: str | None = None,
 ) -> onnxruntime.InferenceSession:
+    if isinstance(source, onnx.ModelProto) and references(source := lightened(source)):
+        if is_large(source):
+            gc.collect()  # Earlier sessions and weights linger in cycles.
+            return_freed_memory()
+        data_folder = from_common_folder(references(source := copied(source)))
     if data_folder is not None:
         options.add_session_config_entry(_DATA_FOLDER, data_folder)
     if extensions:
@@ -66,6 +76,12 @@ def open_session(
         return onnxruntime.InferenceSession(content, options, providers, enable_fallback=False)
     except Exception as error:
         raise translate(error, "onnxruntime cannot load the model") from error
+
+
+def return_freed_memory() -> None:
+    """glibc would keep the copies that parsing made, which are as large as the model."""
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)
 
 
 def core_of(session: Any) -> Any:

@@ -20,6 +20,7 @@ from onnxseq.graph.building import IR_VERSION
 from onnxseq.graph.definition import find
 from onnxseq.model.operators import operator_of, without_functions
 from onnxseq.model.protos import opsets_of, walk
+from onnxseq.model.weight_store import array_of, is_reference, take_in
 from onnxseq.runtime.backends.onnxruntime import new_options, open_session, uses_extensions
 from onnxseq.runtime.reference.corrections import corrections
 
@@ -28,6 +29,9 @@ class ReferenceBackend:
     def __init__(self, model: onnx.ModelProto, *, any_precision: bool = False) -> None:
         """`any_precision` lets float64 into float32 operators, for finite differences."""
         plain = ir.to_proto(without_functions(model))
+        for node in walk(plain.graph.node):
+            for tensor in filter(is_reference, (entry.t for entry in node.attribute)):
+                take_in(tensor)
         opsets = opsets_of(plain)
         kinds = {(node.domain, node.op_type) for node in walk(plain.graph.node)}
         ours = {kind for kind in kinds if find(*kind, opsets)}
@@ -42,7 +46,7 @@ class ReferenceBackend:
             *(type(name, (_Borrowed,), {"op_domain": domain}) for domain, name in self.borrowed),
         ]
         try:
-            self._evaluator = ReferenceEvaluator(plain, new_ops=new_ops)
+            self._evaluator = _Evaluator(plain, new_ops=new_ops)
         except Error:
             raise
         except Exception as error:
@@ -60,6 +64,13 @@ class ReferenceBackend:
         except Exception as error:
             cause = error.__cause__ or error
             raise Error(f"the model failed{_failed_node(error)}: {cause}") from error
+
+
+class _Evaluator(ReferenceEvaluator):
+    def retrieve_external_data(self, initializer: onnx.TensorProto) -> np.ndarray:
+        if is_reference(initializer):
+            return array_of(initializer)
+        return super().retrieve_external_data(initializer)
 
 
 class _Custom(OpRun):
