@@ -21,6 +21,7 @@ from typing import Any
 
 import numpy as np
 import onnx
+import onnx_ir as ir
 
 from onnxseq.analysis.cases import Cases
 from onnxseq.analysis.rounding import quantises_by_batch, rounds_otherwise, step_roundings
@@ -28,6 +29,7 @@ from onnxseq.checking.alone import compare_alone
 from onnxseq.checking.compare import TOLERANCE, Difference, compare
 from onnxseq.errors import Error
 from onnxseq.model.protos import all_nodes
+from onnxseq.model.weight_store import array_of, stored
 from onnxseq.runtime.feeds import Feeds
 from onnxseq.runtime.runner import Runner
 
@@ -66,6 +68,8 @@ class Tolerance:
         for feeds in batches if self.is_quantised and not self.is_settled else ():
             with suppress(Error):  # The comparison itself reports it.
                 self._measure(feeds)
+        for session in ("_runner", "_downwards", "_upwards"):  # Each holds all the weights.
+            vars(self).pop(session, None)
 
     def compare(self, name: str, got: Any, expected: Any) -> Difference:
         found = compare(name, got, expected, max(self.base, self._sides * self.batch_spread))
@@ -139,12 +143,12 @@ def _nudge(model: onnx.ModelProto, sign: int) -> None:
     for tensor in model.graph.initializer:
         is_weight = np.prod(tensor.dims) > 1 or tensor.name in scales
         if is_weight and tensor.data_type in (tensor.FLOAT, tensor.FLOAT16):
-            array = onnx.numpy_helper.to_array(tensor)
+            array = array_of(tensor)
             factors = 1 + sign * _NUDGE * rng.choice(
                 np.array([-1, 1], np.float32), array.shape[-1:]
             )
             nudged = np.asarray(array * factors, array.dtype)
-            tensor.CopyFrom(onnx.numpy_helper.from_array(nudged, tensor.name))
+            tensor.CopyFrom(ir.to_proto(stored(ir.tensor(nudged, name=tensor.name))))
 
 
 def _gap(a: Any, b: Any) -> float:
