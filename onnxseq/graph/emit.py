@@ -105,6 +105,7 @@ def _drop_shortcuts(graph: ir.Graph) -> None:
     for node in list(graph):
         if node.op_type == "If" and node.attributes["then_branch"].value.name == SHORTCUT:
             general = node.attributes["else_branch"].value
+            _drop_shortcuts(general)
             nodes, results = list(general), list(general.outputs)
             general.outputs.clear()
             general.remove(nodes)
