@@ -11,8 +11,8 @@ import onnx_ir as ir
 from onnxseq.graph.building import FLOAT, Op, constant, dims, rank, reshape, shaped, vector
 from onnxseq.graph.definition import operator
 from onnxseq.ops.dense.block import Block, Product, biased
-from onnxseq.ops.dense.rotation import BLOCKS, as_matrix, rotated, rounded_up, stored_shape
-from onnxseq.ops.rounding import MAX_FEATURES, integer_product, round_rows, rounded, unsigned
+from onnxseq.ops.dense.rotation import BLOCKS, PANEL, as_matrix, rotated, rounded_up, stored_shape
+from onnxseq.ops.rounding import MAX_FEATURES, UINT8, integer_product, round_rows, rounded
 
 Array = np.ndarray
 
@@ -66,8 +66,11 @@ class Int8Block(Block):
         results = []
         for product in products:
             matrix = op.Reshape(op.Transpose(product.weights, perm=[1, 3, 0, 2]), [padded, -1])
-            matrix = op.Slice(matrix, [0], [self.sizes(product)[1]], [1])
-            sums = op.Cast(integer_product(op, rows, unsigned(op, matrix)), to=FLOAT)
+            if (outputs := self.sizes(product)[1]) % PANEL:
+                matrix = op.Slice(matrix, [0], [outputs], [1])
+            # As `unsigned`, but in bytes: onnxruntime holds each step for all weights at once.
+            matrix = op.BitwiseXor(op.Cast(matrix, to=UINT8), constant(op, 128, UINT8))
+            sums = op.Cast(integer_product(op, rows, matrix), to=FLOAT)
             results.append(biased(op, op.Mul(op.Mul(sums, product.scale), scales), product))
         return results
 
