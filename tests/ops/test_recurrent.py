@@ -1,13 +1,19 @@
 """The recurrent layers against PyTorch and onnxruntime, and in chunks."""
 
+import json
+from pathlib import Path
+
 import numpy as np
+import onnxruntime
 import pytest
-from support import BACKENDS, assert_close, numbers, parse, sequences
+from support import BACKENDS, assert_close, node_model, numbers, parse, sequences
 from support.recurrences import KINDS, LENGTHS, state_for
 from support.torch_twins import run_packed, to_numpy, twin
 
 import onnxseq
 from onnxseq import nn
+from onnxseq.graph.emit import inline_bodies
+from onnxseq.ops import rnn
 
 SHAPES = [{}, {"bidirectional": True, "num_layers": 2}, {"bias": False, "bidirectional": True}]
 
@@ -118,6 +124,41 @@ def test_a_final_cell_outlasts_long_padding(backend):
     assert_close(
         c, to_numpy(run_packed(twin("LSTM", layer, 2, 3, bidirectional=True), batch)[1][1])
     )
+
+
+@pytest.mark.parametrize(("cell", "kind"), [KINDS[1], KINDS[2], KINDS[4]], ids=str)
+def test_states_follow_their_sequences_through_groups_of_lengths(cell, kind, rng):
+    """The lengths are too far apart to pad together. One sequence holds a NaN."""
+    options, lengths = kind | {"bidirectional": True}, [2, 0, 48, 200, 60, *[1, 0, 2] * 40]
+    layer, batch = getattr(nn, cell)(2, 7, return_state=True, **options), sequences(lengths, 2)
+    state = state_for(cell, options, len(batch), 7, rng)
+    model = onnxseq.export(nn.VariableLength(layer), (batch, state))
+    y, final = onnxseq.Session(model, "reference")(batch, state)
+    batch[0][1, 0] = np.nan
+    inlined = inline_bodies(model)
+    assert "If" not in {node.op_type for node in inlined.graph.node}
+    for form in (model, inlined):
+        got, got_final = onnxseq.Session(form, "portable")(batch, state)
+        assert_close(got[1:], y[1:])
+        pairs = zip(got_final, final, strict=True) if cell == "LSTM" else [(got_final, final)]
+        for a, b in pairs:
+            assert_close(a[1:], b[1:])
+
+
+@pytest.mark.parametrize(
+    "operator", [rnn.LSTM(final_state=True), rnn.LSTM(save=True), rnn.RNN(activation="relu")]
+)
+def test_no_tensor_of_a_body_outgrows_the_real_steps(operator, tmp_path, rng):
+    lengths, hidden = np.array([100, *[1] * 400]), 8
+    x, weights = numbers(rng, (500, hidden)), numbers(rng, (1, operator.gates * hidden, hidden))
+    model, feeds = node_model(operator, x, lengths, weights, weights)
+    options = onnxruntime.SessionOptions()
+    options.enable_profiling, options.profile_file_prefix = True, str(tmp_path / "profile")
+    session = onnxruntime.InferenceSession(model.SerializeToString(), options)
+    session.run(None, feeds)
+    events = json.loads(Path(session.end_profiling()).read_text())
+    largest = max(int(event["args"].get("output_size", 0)) for event in events)
+    assert x.nbytes <= largest < 20 * x.nbytes  # Padded, x itself would be 80 times as large.
 
 
 def test_each_sequences_row_may_hold_a_batch(backend, rng):

@@ -1,7 +1,8 @@
 """The recurrences in standard operators.
 
 Sequences share rows, and one more input channel, which is 1 in the gaps, drives the state back to
-zero between them. What that cannot express (a given state, a final cell, relu) is padded instead.
+zero between them. What that cannot express (a given state, a final cell, relu) is padded instead,
+in groups of sequences of similar lengths.
 """
 
 from __future__ import annotations
@@ -33,6 +34,7 @@ from onnxseq.graph.building import (
 from onnxseq.graph.quarantine import finite_steps, poison
 from onnxseq.ops.rnn.common import C_SHAPE, H_SHAPE, Inputs, Recurrent
 from onnxseq.ops.rnn.grid import Grid, one_row_each, shared_rows
+from onnxseq.ops.rnn.groups import Group, for_each_group, pads_cheaply
 
 _SHUT = -1e9  # Saturates a gate, whatever the state and bias add.
 
@@ -84,7 +86,7 @@ class Body:
         finite = finite_steps(op, inputs.x, self.lengths)
         has_state = inputs.initial_h is not None or inputs.initial_c is not None
         padded = has_state or self.layer.relu or self._wants_cell
-        y, *final_c = self._padded() if padded else [self._packed(finite)]
+        y, *final_c = self._with_padding() if padded else [self._packed(finite)]
         return [poison(op, y, finite), *final_c]
 
     @property
@@ -123,6 +125,43 @@ class Body:
             channels.append(op.Slice(padded, *window, [0]))
             weights.append(op.Mul(row_sums, self._only(d)))
         return channels, weights
+
+    def _with_padding(self) -> list[ir.Value]:
+        op, lengths = self.op, self.lengths
+        y, *final_c = shortcut(
+            op,
+            pads_cheaply(op, size(op, lengths), lengths, self.sizes.hidden),
+            lambda op: self._within(op)._padded(),
+            lambda op: self._within(op)._in_groups(),
+        )
+        return [shaped(y, [None, self.directions, self.sizes.output]), *final_c]
+
+    def _in_groups(self) -> list[ir.Value]:
+        op, inputs, count = self.op, self.inputs, self.directions
+        results = [full(op, vector(op, size(op, inputs.x), count, self.sizes.output), 0, FLOAT)]
+        if self._wants_cell:
+            shape = vector(op, size(op, self.lengths), count, self.sizes.hidden)
+            results.append(full(op, shape, 0, FLOAT))
+
+        def fill_in(op: Op, group: Group, results: Sequence[ir.Value]) -> list[ir.Value]:
+            part, states = self._within(op), (inputs.initial_h, inputs.initial_c)
+            h, c = (state and op.Gather(state, group.members, axis=1) for state in states)
+            x = shaped(op.Gather(inputs.x, group.steps), [None, dims(inputs.x)[1]])
+            part.inputs, part.lengths = (
+                inputs._replace(x=x, initial_h=h, initial_c=c),
+                group.lengths,
+            )
+            y, *final_c = part._padded()
+            rows = [y, *(op.Transpose(c, perm=[1, 0, 2]) for c in final_c)]
+            return [
+                op.ScatterND(whole, op.Unsqueeze(places, [1]), own)
+                for whole, places, own in zip(
+                    results, (group.steps, group.members), rows, strict=False
+                )
+            ]
+
+        y, *final_c = for_each_group(op, self.lengths, self.sizes.hidden, fill_in, results)
+        return [y, *(op.Transpose(c, perm=[1, 0, 2]) for c in final_c)]
 
     def _padded(self) -> list[ir.Value]:
         """Each direction runs forward on its own order of steps, with the padding after them.
