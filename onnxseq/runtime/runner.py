@@ -11,7 +11,7 @@ import onnx
 
 from onnxseq.errors import Error, InputError
 from onnxseq.files import stamp
-from onnxseq.model.external_data import ExternalData
+from onnxseq.model.external_data import ExternalData, size_of
 from onnxseq.model.operators import check_nodes
 from onnxseq.model.protos import MOST_BYTES, serialize, walk
 from onnxseq.model.reading import ModelSource, read_model
@@ -20,6 +20,7 @@ from onnxseq.model.weight_store import WeightStore, lightened, references
 from onnxseq.runtime.backends import native
 from onnxseq.runtime.backends.onnxruntime import (
     core_of,
+    make_room,
     new_options,
     open_session,
     return_freed_memory,
@@ -85,8 +86,9 @@ class Runner:
         self.stamps = [stamp(file) for file in files]
         is_direct = backend in _ON_ONNXRUNTIME and not self._aborts_on_empty
         self._core = core_of(self.engine) if is_direct else None
+        size = sum(file.stat().st_size for file in files) + sum(map(size_of, references(proto)))
         del proto, external
-        if sum(file.stat().st_size for file in files) > _WORTH_TRIMMING:
+        if size > _WORTH_TRIMMING:
             return_freed_memory()
 
     def run_all(self, feeds: dict[str, Any]) -> list[Any]:
@@ -185,6 +187,7 @@ def _open(
     if backend == "reference":
         from onnxseq.runtime.backends.reference import ReferenceBackend
 
+        make_room(model)
         return ReferenceBackend(model)
     if backend == "extensions":
         from onnxseq.runtime.backends.extensions import ExtensionsBackend

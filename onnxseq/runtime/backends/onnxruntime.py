@@ -58,9 +58,7 @@ def open_session(
     data_folder: str | None = None,
 ) -> onnxruntime.InferenceSession:
     if isinstance(source, onnx.ModelProto) and references(source := lightened(source)):
-        if is_large(source):
-            gc.collect()  # Earlier sessions and weights linger in cycles.
-            return_freed_memory()
+        make_room(source)
         data_folder = from_common_folder(references(source := copied(source)))
     if data_folder is not None:
         options.add_session_config_entry(_DATA_FOLDER, data_folder)
@@ -76,6 +74,12 @@ def open_session(
         return onnxruntime.InferenceSession(content, options, providers, enable_fallback=False)
     except Exception as error:
         raise translate(error, "onnxruntime cannot load the model") from error
+
+
+def make_room(model: onnx.ModelProto) -> None:
+    if is_large(model):
+        gc.collect()  # Earlier sessions and weights linger in cycles.
+        return_freed_memory()
 
 
 def return_freed_memory() -> None:
