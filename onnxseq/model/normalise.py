@@ -33,6 +33,8 @@ def normalised(source: onnx.ModelProto, keeps: Callable[[ir.Function], bool]) ->
             passes.RemoveInitializersFromInputsPass()(model)
         model.ir_version = max(model.ir_version, IR_VERSION)
         model.graph.sort()
+        if any(node.domain == "com.microsoft" for node in RecursiveGraphIterator(model.graph)):
+            model.opset_imports.setdefault("com.microsoft", 1)  # onnxruntime does without it.
         if model.opset_imports.setdefault("", OPSET) < OPSET:
             model = ir.from_proto(at_our_opset(ir.to_proto(model)))
     except Error:
@@ -45,6 +47,14 @@ def normalised(source: onnx.ModelProto, keeps: Callable[[ir.Function], bool]) ->
             _scale_by_channel(model, node)
         elif kind(node) in CELLS and attribute(node, "layout") and node.graph is model.graph:
             _make_time_major(model, node)
+    return model
+
+
+def normalised_for_later(source: onnx.ModelProto) -> ir.Model:
+    """For a pass before those that report on nodes. One without a name keeps its description."""
+    model = normalised(source, keeps=is_emitted)
+    for node in RecursiveGraphIterator(model.graph):
+        node.name = node.name or node.outputs[0].name
     return model
 
 

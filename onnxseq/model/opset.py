@@ -12,6 +12,9 @@ from onnxseq.graph.building import OPSET
 from onnxseq.model.protos import copied, opsets_of, walk
 
 _LARGEST_READ = 1024
+# onnxruntime has these in the standard domain at every opset, and its optimiser writes them there.
+_UNOFFICIAL = ("LayerNormalization", "SimplifiedLayerNormalization")
+_ASIDE = "onnxseq.aside"
 
 
 def at_our_opset(source: onnx.ModelProto) -> onnx.ModelProto:
@@ -23,6 +26,7 @@ def at_our_opset(source: onnx.ModelProto) -> onnx.ModelProto:
         if output.type.HasField("tensor_type"):
             output.type.tensor_type.ClearField("shape")
     _weights_as_inputs(model.graph)
+    _set_unofficial_aside(model)
     try:
         if (version := opsets_of(model)[""]) > OPSET:
             for node in walk(model.graph.node):
@@ -36,6 +40,8 @@ def at_our_opset(source: onnx.ModelProto) -> onnx.ModelProto:
     del model.graph.node[:]
     model.graph.node.extend(converted.graph.node)
     model.graph.initializer.extend(t for t in converted.graph.initializer if t.name not in weights)
+    for node in (node for node in walk(model.graph.node) if node.domain == _ASIDE):
+        node.domain = ""
     for node in model.graph.node:
         if not node.metadata_props:
             node.metadata_props.extend(notes.get(tuple(node.output), ()))
@@ -43,6 +49,17 @@ def at_our_opset(source: onnx.ModelProto) -> onnx.ModelProto:
         if not opset.domain:
             opset.version = OPSET
     return model
+
+
+def _set_unofficial_aside(model: onnx.ModelProto) -> None:
+    """The converter refuses them, but passes over the nodes of other domains."""
+    version = opsets_of(model)[""]
+    model.opset_import.append(onnx.helper.make_opsetid(_ASIDE, 1))
+    for node in walk(model.graph.node):
+        if node.op_type in _UNOFFICIAL and not (
+            node.domain or onnx.defs.has(node.op_type, version)
+        ):
+            node.domain = _ASIDE
 
 
 def _weights_as_inputs(graph: onnx.GraphProto) -> None:
