@@ -12,7 +12,7 @@ import numpy as np
 import onnx
 
 from onnxseq.graph.definition import find
-from onnxseq.model.protos import opsets_of, walk
+from onnxseq.model.protos import all_graphs, opsets_of, walk
 from onnxseq.ops.rnn.standard import CELLS
 
 MASK_FILL = -1e4  # The weakest additive mask in use.
@@ -54,7 +54,15 @@ _KEY_MASKS = {
     "MultiHeadAttention": 4,
     "QAttention": 5,
     "EmbedLayerNormalization": 7,
+    "QEmbedLayerNormalization": 7,
 }
+# For each input of an operator that is ids, the input that is their table.
+_TABLES = {
+    **{name: {1: 0} for name in ("Gather", "GatherBlockQuantized")},
+    "EmbedLayerNormalization": {0: 2, 1: 4, 8: 3},
+    "QEmbedLayerNormalization": {0: 2, 1: 4},
+}
+_UNPACK_WEIGHTS = ("Cast", "Identity", "QuantizeLinear", "DequantizeLinear")
 
 
 Use = tuple[onnx.NodeProto, int]
@@ -65,13 +73,16 @@ class Dataflow:
     def __init__(self, model: onnx.ModelProto) -> None:
         self._nodes = [node for node in walk(model.graph.node) if node.output]
         self._opsets = opsets_of(model)
-        self._tensors = {tensor.name: tensor for tensor in model.graph.initializer}
+        self._tensors = {t.name: t for graph in all_graphs(model) for t in graph.initializer}
+        self._stored_as: dict[str, str] = {}
         self._uses: defaultdict[str, list[Use]] = defaultdict(list)
         for node in self._nodes:
             for position, name in enumerate(node.input):
                 self._uses[name].append((node, position))
             if node.op_type == "Constant" and node.attribute:
                 self._tensors[node.output[0]] = node.attribute[0].t
+            elif node.op_type in _UNPACK_WEIGHTS and node.input:
+                self._stored_as[node.output[0]] = self._stored_as.get(node.input[0], node.input[0])
 
     def id_limit(self, name: str) -> int | None:
         """The rows of the smallest table that the input indexes."""
@@ -104,11 +115,11 @@ class Dataflow:
 
     def compared_with(self, name: str) -> int | None:
         """The largest constant that the input is compared with."""
-        return max(self._compared(name), default=None)
+        return max(self.compared(name), default=None)
 
     def shut_ids(self, name: str) -> list[int]:
         """Those, around the constants that it is compared with, that make the model shut keys."""
-        compared = self._compared(name)
+        compared = self.compared(name)
         near = sorted({i + k for i in compared for k in (-1, 0) if i + k >= 0})
         plain = max(compared, default=0) + 1
         found = (self._padding(name, (i, plain), False) for i in near)
@@ -131,7 +142,8 @@ class Dataflow:
         """The value that stands for padding, if the input is used as a mask."""
         return self._padding(name, (0, 1), is_float)
 
-    def _compared(self, name: str) -> set[int]:
+    def compared(self, name: str) -> set[int]:
+        """The constants that the input is compared with."""
         tests = (node for node, _ in self._reached(name, _MOVES) if node.op_type in COMPARISONS)
         numbers = [self._scalars[x] for node in tests for x in node.input if x in self._scalars]
         return {int(number) for number in numbers if np.isfinite(number)}
@@ -187,8 +199,10 @@ class Dataflow:
 
     def _table(self, node: onnx.NodeProto, position: int) -> list[int]:
         """The shape of the weight whose rows this use looks up, or []."""
-        looks_up = node.op_type == "Gather" and position == 1 and _attribute(node, "axis") == 0
-        tensor = self._tensors.get(node.input[0]) if looks_up else None
+        place = _TABLES.get(node.op_type, {}).get(position, len(node.input))
+        if place >= len(node.input) or _attribute(node, "axis") or _attribute(node, "gather_axis"):
+            return []
+        tensor = self._tensors.get(self._stored_as.get(node.input[place], node.input[place]))
         return [] if tensor is None else list(tensor.dims)
 
     def _classes(self, node: onnx.NodeProto, position: int) -> int | None:

@@ -49,7 +49,7 @@ class Rewriter:
                 if old.name and layout is None:
                     self.facts.replace(self.op, old, new)
                 elif old.name and layout is not None:
-                    if isinstance(member, Copy) and kind(node) != "Gemm":
+                    if isinstance(member, Copy) and not node.op_type.endswith("Gemm"):
                         self.frame.declare(new, layout, self.facts.dtype(old))
                     new.dtype = self.facts.dtype(old)  # type: ignore[assignment]
                     self.packed[old] = self.frame.reshape(new, features(layout))
@@ -74,7 +74,7 @@ class Rewriter:
         assert isinstance(member, Copy)
         inputs = list(node.inputs)
         for place, value, (_, layout) in zip(member.places, packed, member.reads, strict=True):
-            is_matrix = kind(node) == "Gemm"
+            is_matrix = node.op_type.endswith("Gemm")
             inputs[place] = op.Reshape(value, [-1, layout[1].size]) if is_matrix else value
         if member.axes is not None:
             inputs += [None] * (member.axes[0] + 1 - len(inputs))

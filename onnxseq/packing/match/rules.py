@@ -12,10 +12,18 @@ from onnxseq.analysis.algebra import fixed
 from onnxseq.analysis.calls import works_on_last_axis
 from onnxseq.analysis.facts import Facts
 from onnxseq.analysis.layout import Axis, Layout, Sizes, features, is_kept, packed_axis
-from onnxseq.model.nodes import ELEMENTWISE, RESHAPES, attribute, kind, microsoft, operands
+from onnxseq.model.nodes import (
+    ELEMENTWISE,
+    REDUCTIONS,
+    RESHAPES,
+    attribute,
+    kind,
+    microsoft,
+    operands,
+)
 from onnxseq.packing.match.packable import Copy, Packable, View
 
-_REDUCTIONS = ("L1", "L2", "LogSum", "LogSumExp", "Max", "Mean", "Min", "Prod", "Sum", "SumSquare")
+_IN_BLOCKS = ("MatMulNBits", "MatMulBnb4")  # Their attributes give the shape of their weights.
 
 
 class Site:
@@ -134,11 +142,13 @@ def _transpose(site: Site) -> Packable | None:
 @_rule(
     "MatMul",
     "MatMulInteger",
-    *microsoft("DynamicQuantizeMatMul", "MatMulIntegerToFloat", "MatMulNBits"),
+    "QLinearMatMul",
+    *microsoft("DynamicQuantizeMatMul", "MatMulIntegerToFloat", *_IN_BLOCKS),
 )
 def _product(site: Site) -> Packable | None:
-    weight, *others = site.inputs[1:]
-    is_matrix = len(site.facts.dims(weight)) == 2 or site.node.op_type == "MatMulNBits"
+    others = site.inputs[1:]
+    weight = others.pop(2 if kind(site.node) == "QLinearMatMul" else 0)
+    is_matrix = len(site.facts.dims(weight)) == 2 or site.node.op_type in _IN_BLOCKS
     if packed_axis(site.layout, -1) is None or not is_matrix or not site.facts.is_weight(weight):
         return None
     columns = [[], [1], site.shape[-1:]]  # of a scale, zero point or bias
@@ -147,11 +157,12 @@ def _product(site: Site) -> Packable | None:
     return site.same_node({0: site.layout}, [site.resized(site.layout)])
 
 
-@_rule("Gemm")
+@_rule("Gemm", *microsoft("QGemm"))
 def _gemm(site: Site) -> Packable | None:
     if packed_axis(site.layout, 1) is None or attribute(site.node, "transA") or not site.weights(1):
         return None
-    if (c := operands(site.node, 3)[2]) and any(fixed(n) != 1 for n in site.facts.dims(c)[:-1]):
+    c = operands(site.node, 7)[2 if kind(site.node) == "Gemm" else 6]
+    if c and any(fixed(n) != 1 for n in site.facts.dims(c)[:-1]):
         return None
     return site.same_node({0: site.layout}, [site.resized(site.layout)])
 
@@ -197,7 +208,7 @@ def _along_features(site: Site) -> Packable | None:
     return site.same_node(reads, results, axis=axis)
 
 
-@_rule("ArgMax", "ArgMin", *(f"Reduce{name}" for name in _REDUCTIONS))
+@_rule("ArgMax", "ArgMin", *REDUCTIONS)
 def _reduction(site: Site) -> Packable | None:
     is_arg = kind(site.node).startswith("Arg")
     given: Any = [attribute(site.node, "axis", 0)]
@@ -241,9 +252,26 @@ def _gather(site: Site) -> Packable | None:
     return site.same_node({0: site.layout}, [result], axis=packed)
 
 
-@_rule("QuantizeLinear", "DequantizeLinear", "DynamicQuantizeLinear")
+@_rule(*microsoft("GatherBlockQuantized"))
+def _gather_from_blocks(site: Site) -> Packable | None:
+    table, indices, *others = site.inputs
+    if attribute(site.node, "gather_axis") or indices not in site.known:
+        return None
+    if not all(x is None or site.facts.is_weight(x) for x in (table, *others)):
+        return None
+    read = site.known[indices]
+    return site.same_node(
+        {1: read}, [site.resized(read + (Axis(),) * len(site.shape[len(read) :]))]
+    )
+
+
+@_rule("QuantizeLinear", "DequantizeLinear", *microsoft("QuantizeLinear", "DequantizeLinear"))
+@_rule("DynamicQuantizeLinear")
 def _quantization(site: Site) -> Packable | None:
     """A dynamic scale is then taken from the real steps alone, which is no less accurate."""
-    if any(fixed(size) != 1 for x in site.inputs[1:] if x for size in site.facts.dims(x)):
+    if all(fixed(size) == 1 for x in site.inputs[1:] if x for size in site.facts.dims(x)):
+        return site.same_node({0: site.layout}, [site.layout])
+    axis = packed_axis(site.layout, attribute(site.node, "axis", 1))
+    if axis is None or attribute(site.node, "block_size") or not site.weights(1):
         return None
-    return site.same_node({0: site.layout}, [site.layout])
+    return site.same_node({0: site.layout}, [site.layout], axis=axis)
