@@ -6,11 +6,12 @@ from collections.abc import Iterator
 
 import onnx
 
+from onnxseq.model.half import computes_in_half
 from onnxseq.model.protos import all_nodes, walk
 
 _BY_BATCH = ("DynamicQuantizeLinear", "DynamicQuantizeMatMul", "DynamicQuantizeLSTM")
 # onnxruntime may also round the activations that meet a dequantised weight.
-_OTHERWISE = ("QuantizeLinear", "DequantizeLinear", "MatMulNBits")
+_OTHERWISE = ("QuantizeLinear", "DequantizeLinear", "MatMulNBits", "QLinear", "QGemm")
 _KEEP_WHOLE = ("Add", "Cast", "Gather", "Reshape")
 
 
@@ -20,9 +21,9 @@ def quantises_by_batch(model: onnx.ModelProto) -> bool:
 
 def rounds_otherwise(model: onnx.ModelProto) -> bool:
     """By fixed scales, or to float16."""
-    if any(tensor.data_type == tensor.FLOAT16 for tensor in model.graph.initializer):
+    if computes_in_half(model):
         return True
-    is_static = any(node.op_type in _OTHERWISE for node in all_nodes(model))
+    is_static = any(node.op_type.startswith(_OTHERWISE) for node in all_nodes(model))
     return is_static and not quantises_by_batch(model)
 
 

@@ -3,6 +3,7 @@
 | The model                    | Its results may differ by                                       |
 |------------------------------|-----------------------------------------------------------------|
 | Any                          | `TOLERANCE`, absolute plus relative                             |
+| Has a float16 output         | One unit in its last place                                      |
 | Quantises a batch as a whole | What a sequence alone differs from itself in a batch            |
 | Has our int8 recurrences     | What rounding every activation down changes; for labels also up |
 | Has our int8 products        | Three times that                                                |
@@ -28,7 +29,7 @@ from onnxseq.analysis.rounding import quantises_by_batch, rounds_otherwise, step
 from onnxseq.checking.alone import compare_alone
 from onnxseq.checking.compare import TOLERANCE, Difference, compare
 from onnxseq.errors import Error
-from onnxseq.model.protos import all_nodes
+from onnxseq.model.protos import all_graphs, all_nodes, walk
 from onnxseq.model.weight_store import array_of, stored
 from onnxseq.runtime.feeds import Feeds
 from onnxseq.runtime.runner import Runner
@@ -72,7 +73,9 @@ class Tolerance:
             vars(self).pop(session, None)
 
     def compare(self, name: str, got: Any, expected: Any) -> Difference:
-        found = compare(name, got, expected, max(self.base, self._sides * self.batch_spread))
+        last_place = _NUDGE * (getattr(expected, "dtype", None) == np.float16)
+        allowed = max(self.base, last_place, self._sides * self.batch_spread)
+        found = compare(name, got, expected, allowed)
         if found.problem and 0 < _gap(got, expected) <= self._gaps[name]:
             return Difference(found.largest if _is_float(expected) else 0.0)
         return found
@@ -138,16 +141,24 @@ class Tolerance:
 
 def _nudge(model: onnx.ModelProto, sign: int) -> None:
     """Scalars other than scales stay, since masks are made with them."""
-    scales = {name for n in model.graph.node if "uantizeLinear" in n.op_type for name in n.input}
+    nodes = list(walk(model.graph.node))
+    quantised = (
+        n for n in nodes if "uantizeLinear" in n.op_type or n.op_type.startswith("QLinear")
+    )
+    scales = {name for node in quantised for name in node.input}
+    tensors = [(t.name, t) for graph in all_graphs(model) for t in graph.initializer]
+    tensors += [(n.output[0], a.t) for n in nodes if n.op_type == "Constant" for a in n.attribute]
     rng = np.random.default_rng(0)
-    for tensor in model.graph.initializer:
-        is_weight = np.prod(tensor.dims) > 1 or tensor.name in scales
+    for name, tensor in tensors:
+        is_weight = np.prod(tensor.dims) > 1 or name in scales
         if is_weight and tensor.data_type in (tensor.FLOAT, tensor.FLOAT16):
             array = array_of(tensor)
             factors = 1 + sign * _NUDGE * rng.choice(
                 np.array([-1, 1], np.float32), array.shape[-1:]
             )
-            nudged = np.asarray(array * factors, array.dtype)
+            with np.errstate(over="ignore"):  # A mask may hold the lowest float.
+                nudged = np.asarray(array * factors, array.dtype)
+            nudged = np.where(np.isfinite(nudged), nudged, array)
             tensor.CopyFrom(ir.to_proto(stored(ir.tensor(nudged, name=tensor.name))))
 
 
