@@ -13,7 +13,7 @@ import onnx_ir as ir
 from onnxseq.errors import CheckFailed, Left
 from onnxseq.graph.building import BOOL, FLOAT, Op
 from onnxseq.graph.emit import emit, tidy
-from onnxseq.model.constants import computed_weights
+from onnxseq.model.constants import computed_weights, stored_tensor
 from onnxseq.model.editor import copy_of, editing, name_after, take_over
 from onnxseq.model.nodes import attribute, describe, kind, operands
 from onnxseq.model.operators import operator_of
@@ -87,7 +87,8 @@ def block_for(depths: Sequence[int]) -> int:
 class _Quantiser:
     def __init__(self, op: Op, graph: ir.Graph) -> None:
         self._op, self._opsets, self._count = op, graph.opset_imports, 0
-        tensors = [value.const_value for value in graph.initializers.values()]
+        constants = (node.outputs[0] for node in graph if kind(node) == "Constant")
+        tensors = map(stored_tensor, (*graph.initializers.values(), *constants))
         self._total = sum(tensor.size for tensor in tensors if tensor is not None)
         # Shared weights stay shared.
         self._shape, self._signs = (
@@ -114,8 +115,11 @@ class _Quantiser:
 
     def _is_table(self, node: ir.Node) -> bool:
         table = operands(node, 1)[0]
-        tensor = ir.convenience.get_const_tensor(table)
-        if tensor is None or tensor.dtype != FLOAT or len(tensor.shape) != 2:
+        source = table.producer()
+        is_widened = kind(source) == "Cast" and attribute(source, "to") == FLOAT
+        tensor = stored_tensor(source.inputs[0] if is_widened else table)
+        dtypes = (ir.DataType.FLOAT16, ir.DataType.BFLOAT16) if is_widened else (FLOAT,)
+        if tensor is None or tensor.dtype not in dtypes or len(tensor.shape) != 2:
             return False
         # Another kind of reader would keep the float32 table in the file.
         is_free = all(
