@@ -1,0 +1,97 @@
+"""Applies a rewrite of whole models to what is inside a model's Ifs too."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from contextlib import suppress
+from typing import NamedTuple
+
+import onnx
+
+from onnxseq.analysis.cases import Cases
+from onnxseq.analysis.facts import Facts
+from onnxseq.errors import CheckFailed, Error
+from onnxseq.model.editor import drop_unused
+from onnxseq.model.finishing import finished
+from onnxseq.model.normalise import is_emitted, normalised_for_later
+from onnxseq.model.protos import walk
+from onnxseq.packing.branches.conditions import BRANCHES, settle
+from onnxseq.packing.branches.fork import Fork, fork_of
+from onnxseq.packing.branches.join import joined
+from onnxseq.runtime.feeds import Feeds
+
+MOST_FORKS = 7  # Each one repeats the nodes around its If.
+
+
+class Job(NamedTuple):
+    model: onnx.ModelProto
+    cases: Cases
+    sample: Feeds | None
+    #: Whether it is one way through a model. A check of the whole may miss it, so it needs its own.
+    is_path: bool = False
+    is_head: bool = False  # Then what is inside its If comes next.
+
+
+class Paths:
+    def __init__(self, rewrite: Callable[[Job], onnx.ModelProto]) -> None:
+        """`rewrite` gives the job's model itself if it has nothing to do."""
+        self._rewrite, self._forks = rewrite, 0
+        self.split: list[str] = []  # the Ifs with a branch that changed
+        self.left: list[tuple[str, str]] = []
+
+    def rewritten(self, job: Job) -> onnx.ModelProto:
+        plain, fork = self._forked(job)
+        if fork is None or fork.is_late:  # What the condition needs stays outside the branches.
+            result = self._rewrite(job._replace(model=plain, is_head=fork is not None))
+            if result is not plain:
+                job = job._replace(model=result)
+                fork = fork and self._forked(job)[1]
+        if fork is None:
+            return job.model
+        self._forks += 1
+        paths = {verdict: self._path(fork, verdict, job) for verdict in BRANCHES}
+        if all(paths[verdict] is fork.paths[verdict] for verdict in BRANCHES):
+            return job.model
+        self.split.append(fork.name)
+        return joined(fork, paths, job.model)
+
+    def _forked(self, job: Job) -> tuple[onnx.ModelProto, Fork | None]:
+        """The model without the Ifs that always go one way, and the next one to look into."""
+        source = job.model
+        scopes = [source.graph, *(f for f in source.functions if not is_emitted(f))]
+        if all(node.op_type != "If" for scope in scopes for node in walk(scope.node)):
+            return source, None
+
+        def learn() -> Facts:
+            return Facts(model, job.cases.probes(job.sample), strict=True)
+
+        try:
+            model, is_changed = normalised_for_later(source), False
+        except Error:  # The rewrite meets the same obstacle, and reports it.
+            return source, None
+        drop_unused(model)
+        with suppress(Error):  # It takes no generated input, and yet one of its paths may.
+            is_changed = bool(settle(model, learn))
+        plain = (
+            finished(model.clone(), source, [None] * len(model.graph.outputs))
+            if is_changed
+            else source
+        )
+        fork = fork_of(model, source, learn)
+        if fork is not None and self._forks >= MOST_FORKS:
+            self.left.append((fork.name, f"the model has more than {MOST_FORKS + 1} paths"))
+            return plain, None
+        return plain, fork
+
+    def _path(self, fork: Fork, verdict: bool, whole: Job) -> onnx.ModelProto:
+        model = fork.paths[verdict]
+        try:
+            cases = Cases(model)
+            # A branch may be for a batch of one.
+            sample = whole.sample if whole.sample and not fork.is_late else cases.batch([53])
+            return self.rewritten(Job(model, cases, sample, True))
+        except CheckFailed:
+            raise
+        except Error as error:
+            self.left.append((f"the {BRANCHES[verdict]} of {fork.name}", str(error)))
+            return model

@@ -1,0 +1,1 @@
+"""Makes a model without an If of each way through it, so that no pass need know of subgraphs."""
