@@ -11,8 +11,9 @@ import onnx
 
 from onnxseq.analysis.dataflow import Dataflow
 from onnxseq.analysis.inputs import generate, remasked, sentence_lengths
-from onnxseq.analysis.roles import roles_of
-from onnxseq.model.signature import Signature
+from onnxseq.analysis.roles import fixed_batch, roles_of
+from onnxseq.model.protos import metadata_of, walk
+from onnxseq.model.signature import METADATA_KEY, Signature
 from onnxseq.runtime.feeds import Feeds
 
 LONGEST_CHECKED = 1024  # Beyond it, only a proof or a guard will do.
@@ -35,6 +36,12 @@ class Cases:
         self._model, self.signature = model, Signature.of(model)
         self._flow = Dataflow(model)
         self.roles = roles_of(model, self.signature, self._flow)
+
+    @cached_property
+    def fixed_batch(self) -> dict[str, int]:
+        """Its axis in each input, if it is fixed at 1. What `export` fixed, it found to be so."""
+        is_ours = metadata_of(self._model, METADATA_KEY) is not None
+        return {} if is_ours else fixed_batch(self.roles, self._flow)
 
     def batch(self, lengths: Sequence[int], seed: int = 0) -> Feeds:
         return generate(self.signature, self.roles, list(lengths), seed)
@@ -74,6 +81,7 @@ class Cases:
                     cases.append(Case(how, feeds, True))
         if defaults := dict(self._other_defaults()):
             cases.append(Case("other values for defaults", first | defaults, True))
+        cases += [Case(name, first | feeds, True) for name, feeds in self._other_settings(first)]
         if not any(role.port.ragged or role.time_axes() for role in self.roles):
             return cases
         found = sorted(n for n in {*limits, *self._flow.thresholds()} if 2 < n < LONGEST_CHECKED)
@@ -106,6 +114,17 @@ class Cases:
             case = Case(name, self.batch(lengths), True, case)
         assert case is not None
         return case
+
+    def _other_settings(self, feeds: Feeds) -> Iterator[tuple[str, Feeds]]:
+        """Values of the inputs that are one number, which may choose another branch of an If."""
+        if all(node.op_type != "If" for node in walk(self._model.graph.node)):
+            return
+        for name, given in feeds.items():
+            if self.signature.tensors[name].shape in ((), (1,)) and given.dtype.kind in "biuf":
+                near = {n + more for n in self._flow.compared(name) for more in (-1, 0, 1)}
+                for number in sorted(near)[-_MOST_THRESHOLDS:] or (0, 1):
+                    if (other := np.full(given.shape, number).astype(given.dtype)) != given:
+                        yield f"{name} = {number}", {name: other}
 
     def _other_defaults(self) -> Iterator[tuple[str, np.ndarray]]:
         inputs = {x.name for x in self._model.graph.input} if self._model.ir_version >= 4 else ()

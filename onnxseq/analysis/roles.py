@@ -112,6 +112,34 @@ def roles_for_rows(model: onnx.ModelProto) -> list[Role]:
     return [replace(role, kind=DATA) if role in data else role for role in roles]
 
 
+def fixed_batch(roles: Sequence[Role], flow: Dataflow) -> dict[str, int]:
+    """In a model without a free batch: for each input that has one, the axis of 1 in its place."""
+    axes = {role.port.name: _axis_of_one(role, flow) for role in roles}
+    if any(role.port.ragged or _has_free_batch(role, axes[role.port.name]) for role in roles):
+        return {}
+    found = {name: axis for name, axis in axes.items() if axis is not None}
+    leading = (role for role in roles if role.port.name in found and role.kind != LENGTHS)
+    return found if any(len(role.port.shape or ()) > 1 for role in leading) else {}
+
+
+def _axis_of_one(role: Role, flow: Dataflow) -> int | None:
+    """Any other single number is a setting, which the rows share."""
+    shape = role.port.shape or ()
+    if len(shape) < 2:
+        return 0 if shape == (1,) and (role.kind == LENGTHS or role.id_limit) else None
+    if shape[1] == 1 and (flow.is_time_major(role.port.name) or (shape[0] != 1 and shape[2:])):
+        is_second = isinstance(shape[0], int) and len(shape) == 3  # as in a state
+        is_second |= flow.is_time_major(role.port.name) or bool(_TIME_NAME.search(str(shape[0])))
+        return 1 if is_second else None
+    return 0 if shape[0] == 1 else None
+
+
+def _has_free_batch(role: Role, axis_of_one: int | None) -> bool:
+    shape = role.port.shape or ()
+    is_named = any(isinstance(size, str) and "batch" in size.lower() for size in shape)
+    return is_named or (role.batch_axis is not None and axis_of_one is None)
+
+
 def _kind_by_name(port: Port) -> str:
     return next((k for k, name in _KINDS_BY_NAME.items() if re.search(name, port.name)), DATA)
 
