@@ -12,6 +12,7 @@ import onnx
 
 from onnxseq.analysis.cases import Cases
 from onnxseq.api.fuse import fused_and_checked
+from onnxseq.api.paths import Job, Paths
 from onnxseq.checking.accuracy import Accuracy, Judge
 from onnxseq.checking.int8 import check_int8
 from onnxseq.checking.loop import Comparison
@@ -29,9 +30,19 @@ USUAL_ERROR = 0.05  # About 1% is typical.
 LEAST_COSINE = 0.999
 # Random ids are no language, and BERT loses five times as much on them as on text.
 SUSPECT_ON_RANDOM_IDS = 0.995
-_INTEGER_PRODUCTS = ("DynamicQuantize", "MatMulInteger", "QLinearMatMul", "MatMulNBits")
+_INTEGER_PRODUCTS = (
+    "DynamicQuantize",
+    "MatMulInteger",
+    "QLinearMatMul",
+    "MatMulNBits",
+    "MatMulBnb4",
+)
 
 Reasons = list[tuple[str, str]]  # a node, and why it stays float32
+
+
+class _NothingToQuantise(Error):
+    """An error only if it holds for every path."""
 
 
 @dataclass
@@ -50,11 +61,34 @@ def quantise(
     unpacked: Sequence[tuple[str, str]] = (),
     progress: Progress = QUIET,
 ) -> Quantised:
-    """The recurrences or, without any, the products."""
-    progress.stage("quantising")
-    (truth, left), accuracy = recurrent.to_int8(source, unpacked), None
-    if truth is None:
-        truth, left, accuracy = _products(source, samples, left, progress)
+    """The recurrences or, without any, the products, of each path through the model's Ifs."""
+    left: Reasons = []
+    accuracies: list[Accuracy] = []
+    refusals: list[Error] = []
+
+    def rewrite(job: Job) -> onnx.ModelProto:
+        progress.stage("quantising")
+        names = {port.name for port in job.cases.signature.input_tensors}
+        own = [feeds for feeds in samples if names.issubset(feeds)]
+        result, reasons = recurrent.to_int8(job.model, unpacked)
+        if result is None:
+            try:
+                result, reasons, measured = _products(job.model, own, reasons, progress)
+            except _NothingToQuantise as refusal:
+                refusals.append(refusal)
+                return job.model
+            accuracies.append(measured)
+        if job.is_path:
+            check_int8(result, result, job.model, [*own, *filter(None, [job.sample])], progress)
+        left.extend(reasons)
+        return result
+
+    paths = Paths(rewrite)
+    truth = paths.rewritten(Job(source, Cases(source), next(iter(samples), None)))
+    left += [(branch, f"not int8, since {why}") for branch, why in paths.left]
+    if truth is source:
+        raise refusals[0] if refusals else _nothing_to_quantise(" is ".join(left[0]))
+    accuracy = min(accuracies, key=lambda own: own.mean_cosine or 1, default=None)
     model = inlined(truth) if inline else truth
     return Quantised(model, left, accuracy, *check_int8(model, truth, source, samples, progress))
 
@@ -127,7 +161,7 @@ def _is_enough(accuracy: Accuracy, least: float = LEAST_COSINE) -> bool:
 
 
 def _nothing_to_quantise(reason: str) -> Error:
-    return Error(
+    return _NothingToQuantise(
         "int8: expected a model with a ragged LSTM or GRU, or with products of float32 weights, "
         f"to quantise, but {reason}"
     )

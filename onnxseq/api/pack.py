@@ -11,16 +11,16 @@ from onnxseq.analysis.cases import Case, Cases
 from onnxseq.analysis.roles import markers_among
 from onnxseq.api.int8 import quantise
 from onnxseq.api.pack_report import PackReport
+from onnxseq.api.rewriting import packed_and_fused, with_free_batch
 from onnxseq.checking.packed import PackedComparison, check_ragged
 from onnxseq.checking.progress import Progress
 from onnxseq.checking.report import require
 from onnxseq.checking.timing import speed_ups
 from onnxseq.files import PathLike
-from onnxseq.fusing.fuser import fuse_model
 from onnxseq.model.reading import ModelSource
 from onnxseq.model.saving import Destination, fits_one_file
 from onnxseq.model.weight_store import WeightStore, is_large, whole
-from onnxseq.packing.packer import Packed, pack_model
+from onnxseq.packing.packer import Packed
 from onnxseq.packing.ragged import RaggedPorts, make_ragged, ragged_ports
 from onnxseq.runtime.feeds import Feeds, sample_feeds
 
@@ -40,7 +40,8 @@ def pack(
     """The same model, with the same inputs and outputs, without the work on padding, and fused.
 
     The result is compared with the source, on generated inputs and on `args`, and written to `path`
-    only if they agree. `ragged` gives it ragged inputs and outputs in place of padded ones.
+    only if they agree. A batch that is fixed at 1 is freed, where the rows are independent.
+    `ragged` gives it ragged inputs and outputs in place of padded ones.
     `int8` quantises its LSTM and GRU layers or, if it has none, its products with weights and its
     embedding tables. `verbose` also shows the progress, times the two, and prints a report.
 
@@ -72,7 +73,9 @@ def pack_and_report(
             progress.show(in_logs_too=is_large(source))
         cases = Cases(source)
         sample = None if args is None else sample_feeds(cases.signature, args)
-        result, padded, report = _checked(source, cases, sample, ragged, int8, progress)
+        report = PackReport()
+        source, cases = with_free_batch(source, cases, sample, report, progress)
+        result, padded = _checked(source, cases, sample, ragged, int8, report, progress)
         if verbose and padded is not source:
             feeds = sample or cases.sentences(32)
             report.speed_up = speed_ups(source, padded, feeds, threads, progress)
@@ -92,22 +95,16 @@ def _checked(
     sample: Feeds | None,
     ragged: bool,
     int8: bool,
+    report: PackReport,
     progress: Progress,
-) -> tuple[onnx.ModelProto, onnx.ModelProto, PackReport]:
-    """The result, the same with the source's inputs and outputs, and the report."""
-    progress.stage("packing")
-    packed = pack_model(source, cases, sample)
-    report = PackReport(dict(packed.packed.most_common()), dict(packed.native), packed.left)
-    progress.stage("fusing")
-    fused = fuse_model(packed.model, cases, sample)
-    report.fused, report.pruned = dict(fused.counts.most_common()), fused.pruned
-    report.left += [("the products", f"not fused: {fused.obstacle}")] * bool(fused.obstacle)
+) -> tuple[onnx.ModelProto, onnx.ModelProto]:
+    """The result, and the same with the source's inputs and outputs."""
+    packed = packed_and_fused(source, cases, sample, report, progress)
     report.was_packed = any(node.domain in _PACKED for node in source.graph.node)
     ports = _ragged_ports(packed, cases, report.was_packed) if ragged else None
-    padded = packed.model = fused.model
-    changed = packed.changed or bool(fused.counts)
+    padded = packed.model
     result = padded if ports is None else make_ragged(padded, ports)
-    if changed or ports is not None:
+    if padded is not source or ports is not None:
         comparison = PackedComparison(source, packed)
         given = [] if sample is None else [Case("given inputs", sample)]
         checks = comparison.run([*given, *cases.for_rewrites(packed.limits)], progress)
@@ -123,7 +120,7 @@ def _checked(
             check_ragged(result := make_ragged(padded, ports), ports, done.comparison, progress)
         report.int8_error, report.int8_accuracy = done.error, done.accuracy
         report.left = list((dict(report.left) | dict(done.left)).items())
-    return result, padded, report
+    return result, padded
 
 
 def _ragged_ports(packed: Packed, cases: Cases, was_packed: bool) -> RaggedPorts | None:

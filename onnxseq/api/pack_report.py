@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
+from collections.abc import Iterator
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
@@ -12,9 +13,9 @@ from onnxseq.errors import printable
 
 @dataclass
 class PackReport:
-    packed: dict[str, int]
-    native: dict[str, int]
-    left: list[tuple[str, str]]
+    packed: dict[str, int] = field(default_factory=dict)
+    native: dict[str, int] = field(default_factory=dict)
+    left: list[tuple[str, str]] = field(default_factory=list)
     fused: dict[str, int] = field(default_factory=dict)
     pruned: int = 0  # of those, how many run only on the positions that an output needs
     padded_outputs: dict[str, str] = field(default_factory=dict)  # "zero" or "unchanged"
@@ -26,12 +27,16 @@ class PackReport:
     speed_up: dict[str, float] = field(default_factory=dict)
     timed_on: str = ""
     was_packed: bool = False  # before this
+    widened: bool = False  # from float16 to float32
+    branched: list[str] = field(default_factory=list)  # the Ifs whose branches were rewritten
+    batch_freed: bool = False
+    batch_fixed_by: str = ""  # why a batch that is fixed at 1 stays so
 
     def to_dict(self) -> dict[str, Any]:
         return asdict(self) | {"left": [{"node": n, "reason": why} for n, why in self.left]}
 
     def __str__(self) -> str:
-        rows, by_reason = [], defaultdict(list)
+        rows, by_reason = list(self._preparations()), defaultdict(list)
         for title, counts in (
             ("packed", self.packed),
             ("native kernel", self.native),
@@ -52,7 +57,8 @@ class PackReport:
                 f"at most {self.largest_difference:.2g} from the source, in {self.batches} batches"
             )
             if self.quantisation_spread is not None:
-                text += f" (quantised, it differs from itself by {self.quantisation_spread:.2g})"
+                how = "with its rounding" if self.widened else "quantised"
+                text += f" ({how}, it differs from itself by {self.quantisation_spread:.2g})"
             rows.append(("difference", text))
         if self.int8_accuracy is not None:
             rows.append(("int8", str(self.int8_accuracy)))
@@ -62,10 +68,24 @@ class PackReport:
             ratios = ", ".join(f"{ratio:.2f}x {name}" for name, ratio in self.speed_up.items())
             rows.append(("speed-up", f"{ratios}, on {self.timed_on}"))
         lines = [f"{title:<15}{printable(text)}" for title, text in rows]
-        if not (self.packed or self.native or self.fused) and self.int8_error is None:
+        is_changed = self.packed or self.native or self.fused or self.batch_freed
+        if not is_changed and self.int8_error is None:
             why = "" if self.left else ": it has no recurrence, attention or product to take over"
             why = ": it is already packed" if self.was_packed else why
             lines.append(f"Nothing to gain, so the model is unchanged{why}.")
         elif self.speed_up and max(self.speed_up.values()) < 1.05:
             lines.append("Nothing to gain on these inputs.")
         return "\n".join(lines)
+
+    def _preparations(self) -> Iterator[tuple[str, str]]:
+        if self.batch_freed:
+            yield "batch", "freed: it was fixed at 1, and the rows are independent"
+        elif self.batch_fixed_by:
+            yield "batch", f"stays fixed at 1, since {self.batch_fixed_by}"
+        if self.widened:
+            yield "float16", "computed in float32; the inputs and outputs keep their types"
+        for name in self.branched:
+            yield (
+                "branches",
+                f"{name} now holds the rest of the model, and both branches count below",
+            )

@@ -36,7 +36,9 @@ class PackedComparison(Comparison):
     truth_name = "the source"
 
     def __init__(self, source: onnx.ModelProto, packed: Packed) -> None:
-        flags = [entry.flags for entry in packed.zeroed.values() if not entry.markers]
+        flags = [
+            entry.flags for entry in packed.zeroed.values() if entry.flags and not entry.markers
+        ]
         model = exposing(packed.model, flags) if flags else packed.model
         super().__init__(model, truth_of_source(source), tolerance=Tolerance(source, sides=2))
         self._source, self._zeroed = source, packed.zeroed
@@ -89,6 +91,8 @@ def check_ragged(
 
 
 def _real(entry: Zeroed, case: Case, got: Results, shape: tuple[int, ...]) -> np.ndarray:
+    if not entry.layout:  # The branches of an If differ in it, and each had a check of its own.
+        return np.zeros(shape, bool)
     batch, steps = _grid(entry.layout, shape, case, entry, got)
     marked = [role.real(case.feeds[role.port.name], steps) for role in entry.markers]
     if any(flags.shape != (batch, steps) for flags in marked):

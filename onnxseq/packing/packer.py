@@ -34,6 +34,7 @@ from onnxseq.packing.match.sorting import needless_sorts
 from onnxseq.packing.rewrite import Rewriter, run_whole_rows
 from onnxseq.runtime.feeds import Feeds
 
+INSIDE_A_SUBGRAPH = "it is inside an If, Loop or Scan"
 _ATTENTION = ("Softmax", *fused_attention.KINDS)
 _OP_TYPES = {name.rpartition(":")[2] for name in (*_ATTENTION, *recurrent.KINDS)}
 
@@ -125,7 +126,7 @@ class _Packer:
                 if node.graph is self.graph:
                     candidates.append(node)
                 elif kind(node) != "Softmax":
-                    raise Left("it is inside an If, Loop or Scan")
+                    raise Left(INSIDE_A_SUBGRAPH)
         return candidates
 
     def _found(

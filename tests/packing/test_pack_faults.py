@@ -166,12 +166,12 @@ def test_what_is_packed_already_says_so_and_becomes_ragged():
         assert onnxseq.pack(ragged, ragged=True) == ragged
 
 
-def test_a_recurrence_inside_an_if_gives_that_reason():
-    branch = "g () => (float[t, 1, b, 4] z) { z = GRU<hidden_size=4>(x, W, W) }"
-    text = f"""g (float[t, b, 4] x, bool c) => (float[t, 1, b, 4] y) {{
-        y = If<then_branch = {branch}, else_branch = {branch}>(c) }}"""
+def test_a_recurrence_inside_a_scan_gives_that_reason():
+    body = "g (float[t, b, 4] part) => (float[t, 1, b, 4] z) { z = GRU<hidden_size=4>(part, W, W) }"
+    text = f"""g (float[2, t, b, 4] x) => (float[2, t, 1, b, 4] y) {{
+        y = Scan<body = {body}, num_scan_inputs = 1>(x) }}"""
     _, report = pack_and_report(parse(text, W=np.ones((1, 12, 4), np.float32)))
-    assert "inside an If" in str(report)
+    assert "inside an If, Loop or Scan" in str(report)
 
 
 @pytest.mark.slow
