@@ -96,6 +96,20 @@ struct Normalisation {
   const float *scale, *bias;  // Either may be null.
 };
 
+// One entry for each distance, query position less key position, from -reach to reach. The
+// outermost ones stand for those beyond.
+template <typename T>
+struct ByDistance {
+  const T* entries;  // may be null
+  Size reach;
+};
+
+// One of DeBERTa's terms: a query, or a key, times the row of `table` that their distance picks.
+struct RelativeTerm {
+  const float* table;  // may be null; its stride is that of q
+  ByDistance<int64_t> buckets;
+};
+
 // Some queries of one head, with all the keys of their sequence.
 struct AttentionSpan {
   static constexpr Size kMaxQueries = 512;
@@ -103,15 +117,28 @@ struct AttentionSpan {
   static constexpr Size kWidest = 32;  // Sizes in `scratch` are rounded up to this.
 
   Size queries, keys, head_size;
-  Size stride;  // of q, k, v and y
+  Size stride, key_stride;  // of q and y; of k and v
   float scale;
+  float cap;  // Unless it is 0, a product becomes cap * tanh(product).
   const float *q, *k, *v;
   float* y;
+  const int64_t *query_positions, *key_positions;
+  RelativeTerm of_queries, of_keys;
+  Size bucket_count;
   // Unless it is null, bias[query_positions[i] * query_stride + key_positions[j]] is added.
   const float* bias;
-  const int64_t *query_positions, *key_positions;
   Size query_stride;
-  float* scratch;  // (2 * queries + 2 * kKeys) * (head_size + 1) + kKeys * kWidest
+  ByDistance<float> distance_bias;
+
+  // A key is shut if it is outside a query's range, or not open. Either pointer may be null.
+  const int64_t* ranges;  // [queries][first, end]
+  const uint8_t* open_keys;
+  float fill;  // is added to the score of a shut key, or replaces it
+  bool replaces;
+  bool skips;  // whether keys outside the ranges may be left out
+
+  // (2 * queries + 2 * kKeys + kWidest) * (head_size + 1) + (kKeys + kWidest) * (bucket_count + kWidest)
+  float* scratch;
 };
 
 // In the cell functions, `gates` holds one block of `padded` floats per gate, `stride` apart, in
@@ -138,7 +165,10 @@ struct Microkernels {
   float (*quantise_rotated)(const float* row, Size size, Rotation, float* scratch, uint8_t* bytes);
   // Of `x + residual`, where that may be null. `y` may be `x`.
   void (*normalise)(const Normalisation&, const float* x, const float* residual, Size size, float* y);
-  void (*attend)(const AttentionSpan&);
+  // Returns the lowest of the queries' best scores.
+  float (*attend)(const AttentionSpan&);
+  // y = x * cosines + partners * sines. An entry's partner is its neighbour, or half of `size` away.
+  void (*rotate)(const float* x, const float* cosines, const float* sines, Size size, bool interleaved, float* y);
 
   void (*lstm_cell)(Width, float* gates, Size stride, float* cell, float* h);
   // Activates z and r. Unless `reset_state` is null, it gets r * previous.

@@ -60,7 +60,7 @@ struct ApiBase {
 };
 
 enum ErrorCode : int { kFail = 1, kInvalidArgument = 2 };
-enum ElementType : int { kFloat = 1, kInt8 = 3, kInt64 = 7 };
+enum ElementType : int { kFloat = 1, kInt8 = 3, kInt64 = 7, kBool = 9 };
 enum Presence : int { kRequired = 0, kOptional = 1 };
 
 struct CustomOp {

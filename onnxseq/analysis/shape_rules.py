@@ -70,7 +70,7 @@ def _elementwise(shapes: Shapes, node: ir.Node) -> Found:
 def of_call(shapes: Shapes, node: ir.Node) -> Found:
     """A node that `emit` wrote declares its fixed sizes rightly."""
     first = (_inputs(shapes, node) or [[]])[0]
-    if node.domain == "onnxseq.attention" and node.op_type == "Attention":
+    if node.domain == "onnxseq.attention" and node.op_type != "AttentionGrad":
         return [first]
     if first and works_on_last_axis(node, len(first)):
         leading = _broadcast(shapes, *(dims[:-1] for dims in _inputs(shapes, node)))

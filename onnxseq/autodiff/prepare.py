@@ -77,7 +77,7 @@ def for_backward(model: ir.Model, sources: Iterable[ir.Value], names: Iterable[s
         operator = operator_of(node, model.opset_imports)
         if operator and operator.trains_by_body:
             with editing(model, "body", before=node) as op:
-                results = operator.lower(op, *node.inputs)
+                results = operator.for_backward().lower(op, *node.inputs)
                 replace(op, node, results if isinstance(results, tuple) else [results])
         elif operator and (saving := operator.for_backward()) != operator:
             with editing(model, "saved", before=node) as op:

@@ -10,13 +10,15 @@ import onnx_ir as ir
 from onnxseq.analysis.algebra import product
 from onnxseq.fusing.rewrite import IS_NEW
 from onnxseq.fusing.rows import Rows, shape_with
-from onnxseq.graph.building import FLOAT, INT64, Op, count_to, shaped, size
+from onnxseq.graph import segments
+from onnxseq.graph.building import FLOAT, INT64, Op, count_to, dims, shaped, size
 from onnxseq.graph.definition import Operator
 from onnxseq.graph.emit import emit
 from onnxseq.model.editor import copy_of, name_after
 from onnxseq.model.nodes import ELEMENTWISE, attribute, kind, operands
 from onnxseq.model.operators import operator_of
-from onnxseq.ops.attention import Attention, AttentionAt
+from onnxseq.ops.attention import Attention, GeneralAttention
+from onnxseq.ops.attention.body import Operands
 from onnxseq.ops.dense import Block
 from onnxseq.ops.variable_length import Pool
 
@@ -92,7 +94,7 @@ class Pick:
             return []
         if isinstance(operator, Block) and node.meta.get(IS_NEW):
             places = [place for place, _ in given if operator.inputs[place] in ("x", "residual")]
-        elif isinstance(operator, Attention):
+        elif isinstance(operator, Attention | GeneralAttention):
             sequences = self.facts.seen(self.facts.dims(given[3][1])[0])
             places = [0] * (self._count(self.node.outputs[0]) <= sequences)
         elif rows.is_view(node):
@@ -131,9 +133,9 @@ class Pick:
                 picked[x] if x and i in places else x for i, x in enumerate(node.inputs)
             ]
             operator = self._operator(node)
-            if isinstance(operator, Attention):
+            if isinstance(operator, Attention | GeneralAttention):
                 rest = [x and self.facts.view(op, x) for x in inputs[1:]]
-                y = emit(op, AttentionAt(operator.heads), inputs[0], *rest[:3], steps, *rest[3:])
+                y = _attention_at(op, operator, [inputs[0], *rest], steps)
             elif operator is not None:
                 name_after(y := emit(op, operator, *inputs), node)
             elif self.rows.is_view(node):
@@ -148,6 +150,26 @@ class Pick:
         return _typed(op.Reshape(x, [-1, width]), FLOAT, None, width)
 
 
-def _typed(x: ir.Value, dtype: ir.DataType, *shape: int | None) -> ir.Value:
+def _attention_at(
+    op: Op, attention: Attention | GeneralAttention, inputs: Sequence[Any], steps: ir.Value
+) -> ir.Value:
+    """Its result at `steps`, to which its first input has been cut."""
+    if isinstance(attention, Attention):
+        q, k, v, lengths, bias, positions = (*inputs, None, None)[:6]
+        positions = positions or _typed(count_to(op, size(op, k)), INT64, None)
+        owners = _typed(segments.owners_of(op, lengths), INT64, None)
+        given = Operands(q, k, v, lengths, owners, positions, positions, bias=bias)
+        heads = attention.heads
+        attention = GeneralAttention(heads, heads, (dims(q)[1] // heads) ** -0.5)  # type: ignore[operator]
+    else:
+        given = Operands(*inputs)
+    by_query = {name: getattr(given, name) for name in ("owners", "query_positions", "ranges")}
+    cut = {
+        n: _typed(op.Gather(x, steps), INT64, None, *dims(x)[1:]) for n, x in by_query.items() if x
+    }
+    return emit(op, attention, *given._replace(**cut))  # type: ignore[no-any-return]
+
+
+def _typed(x: ir.Value, dtype: ir.DataType, *shape: Any) -> ir.Value:
     x.dtype = dtype
     return shaped(x, shape)

@@ -44,8 +44,11 @@ def guard_tensor(op: Op, x: ir.Value, wrong: ir.Value, label: str, expected: str
 
 def differs(op: Op, a: ir.Value, b: ir.Value) -> ir.Value:
     """One flag: whether two integer tensors differ anywhere."""
-    mismatches = op.Cast(op.Not(op.Equal(a, b)), to=INT64)
-    return op.Greater(op.ReduceSum(mismatches, keepdims=0), 0)
+    return any_of(op, op.Not(op.Equal(a, b)))
+
+
+def any_of(op: Op, flags: ir.Value) -> ir.Value:
+    return op.Greater(op.ReduceSum(op.Cast(flags, to=INT64), keepdims=0), 0)
 
 
 def not_negative(op: Op, lengths: ir.Value, label: str) -> ir.Value:

@@ -39,7 +39,7 @@ def test_an_encoder_is_three_nodes_and_attention_to_a_layer(exporter):
 def test_a_classifier_computes_its_last_layer_for_one_position(family):
     source = tiny_encoder(family, "torchscript", "sdpa", "ForSequenceClassification")
     packed, report = pack_and_report(source)
-    assert (count(packed, "AttentionAt"), report.pruned) == (1, 3)
+    assert (count(packed, "GeneralAttention"), report.pruned) == (1, 3)
     assert rows_of(packed, "FeedForward", token_feeds(REAL))[:2] == [17, 4]
     for real in (REAL, REAL[:, ::-1], REAL & [[True], [False], [True], [True]]):
         assert_same(source, packed, token_feeds(real), real)
@@ -49,7 +49,7 @@ def test_the_last_step_of_our_layers():
     layers = [nn.SelfAttention(6, 2), nn.Linear(6, 9), nn.ReLU(), nn.Linear(9, 6), nn.Last()]
     net = nn.VariableLength(nn.Sequential(*layers))
     model, plain = (onnxseq.export(net, (sequences([3, 2], 6),), inline=on) for on in (False, True))
-    assert count(model, "AttentionAt") == 1
+    assert count(model, "GeneralAttention") == 1
     for lengths in ([4, 0, 7, 1], [0, 0], []):
         feeds = {"x": np.concatenate(sequences([0, *lengths], 6)), "x_lengths": np.int64(lengths)}
         assert rows_of(model, "FeedForward", feeds) == [np.count_nonzero(lengths)]

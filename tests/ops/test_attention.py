@@ -12,7 +12,7 @@ from support import BACKENDS, assert_close, node_model, numbers, run_node, seque
 import onnxseq
 from onnxseq import nn
 from onnxseq.nn.attention import SelfAttention
-from onnxseq.ops.attention import Attention, AttentionAt, AttentionGrad
+from onnxseq.ops.attention import Attention, AttentionGrad
 
 HEADS = 2
 
@@ -87,31 +87,6 @@ def test_gradients_match_pytorch(broadcast, backend, rng):
     if broadcast:
         got += run(AttentionGrad(HEADS, of_bias=True), backend, [dy, *inputs])
     assert_close(got, [x.grad.numpy() for x in tensors if x.requires_grad])
-
-
-@pytest.mark.parametrize("broadcast", [None, (0, 0, 0), (0, 1, 1), (1, 0, 0)])
-def test_chosen_steps_and_their_gradients_match_pytorch(broadcast, backend, rng):
-    q, k, v, lengths, *biased = inputs_for([3, 0, 9, 1, 2], 3, broadcast)
-    steps = np.array([0, 3, -1, 12, 7])
-    tensors = [
-        torch.tensor(x, requires_grad=x.dtype.kind == "f") for x in (q, k, v, lengths, *biased)
-    ]
-    wanted, dy = torch_attention(*tensors)[steps], numbers(rng, q[steps].shape)
-    wanted.backward(torch.from_numpy(dy))
-    dq, *others = [x.grad.numpy() for x in tensors if x.requires_grad]
-    model, feeds = node_model(AttentionAt(HEADS), q[steps], k, v, lengths, steps, *biased)
-    assert_close(onnxseq.Session(model, backend).run(None, feeds), [wanted.detach().numpy()])
-    names = [name for name, x in feeds.items() if x.dtype.kind == "f"]
-    session = onnxseq.Session(onnxseq.grad(model, wrt=names), backend)
-    got = session.run([f"{name}_grad" for name in names], feeds | {"output0_grad": dy})
-    assert_close(got, [dq[steps], *others])
-
-
-@pytest.mark.parametrize("steps", [[5], [-6], [0, 1]])
-def test_wrong_steps(steps, backend):
-    q, k, v, lengths = inputs_for([3, 2])
-    with pytest.raises(onnxseq.Error, match="Attention: expected one step per query"):
-        run_node(AttentionAt(HEADS), q[:1], k, v, lengths, np.array(steps), backend=backend)
 
 
 def test_a_long_sequence_has_the_same_bits_alone():

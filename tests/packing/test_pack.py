@@ -40,7 +40,7 @@ WITHIN = np.arange(6) < LENGTHS[:, np.newaxis]
 def test_encoders_under_every_kind_of_mask(recipe):
     source = tiny_encoder(*recipe)
     packed, report = pack_and_report(source)
-    attentions = count(packed, "Attention") + count(packed, "AttentionAt")
+    attentions = count(packed, "Attention") + count(packed, "GeneralAttention")
     assert (attentions, report.packed["MatMul"] >= 12, report.left) == (2, True, [])
     assert_same(source, packed, token_feeds(MASKS), REAL)
     assert_same(source, packed, token_feeds([[0, 0]]), np.zeros((1, 2), bool))

@@ -101,7 +101,7 @@ def test_each_family(repository, head, exporter):
     model = getattr(transformers, f"AutoModel{head}").from_pretrained(repository)
     source, feeds = export_encoder(model, exporter), tokens(repository)
     packed = onnxseq.pack(source)
-    attentions = count(packed, "Attention") + count(packed, "AttentionAt")
+    attentions = count(packed, "Attention") + count(packed, "GeneralAttention")
     assert attentions == count(packed, "FeedForward") == model.config.num_hidden_layers
     assert_same(source, packed, feeds, feeds["attention_mask"] == 1)
 

@@ -44,5 +44,6 @@ static_assert(int{ORT_FAIL} == abi::kFail && int{ORT_INVALID_ARGUMENT} == abi::k
 static_assert(int{ONNX_TENSOR_ELEMENT_DATA_TYPE_FLOAT} == abi::kFloat);
 static_assert(int{ONNX_TENSOR_ELEMENT_DATA_TYPE_INT8} == abi::kInt8);
 static_assert(int{ONNX_TENSOR_ELEMENT_DATA_TYPE_INT64} == abi::kInt64);
+static_assert(int{ONNX_TENSOR_ELEMENT_DATA_TYPE_BOOL} == abi::kBool);
 static_assert(int{INPUT_OUTPUT_REQUIRED} == abi::kRequired);
 static_assert(int{INPUT_OUTPUT_OPTIONAL} == abi::kOptional);

@@ -4,13 +4,14 @@ import numpy as np
 from hypothesis import strategies as st
 
 from onnxseq.ops import dense
-from onnxseq.ops.attention import Attention, AttentionAt
+from onnxseq.ops.attention import Attention, GeneralAttention, Rotary
 from onnxseq.ops.dense.functions import ACTIVATIONS, NORMS
 from onnxseq.ops.dense.rotation import BLOCKS
 from onnxseq.ops.optimizer import AdamW
 from onnxseq.ops.rnn import GRU, LSTM, RNN, GRUInt8, LSTMInt8, gradient
 from onnxseq.ops.variable_length import Plan
 from support import numbers
+from support.attention_inputs import LOWEST, RULES, attention_inputs
 from support.dense_inputs import arranged, dense_parts
 from support.kernel_checks import int8_inputs, recurrent_inputs
 
@@ -69,11 +70,20 @@ def attention(draw):
 
 
 @st.composite
-def attention_at(draw):
-    whole, (q, k, v, lengths, *biased) = draw(attention())
-    steps = draw(st.lists(st.integers(-len(q), len(q) - 1), max_size=9)) if len(q) else []
-    steps = np.array(steps, np.int64)
-    return AttentionAt(whole.heads), [q[steps], k, v, lengths, steps, *biased]
+def general_attention(draw):
+    key_heads, fill = draw(st.integers(1, 2)), draw(st.sampled_from([-np.inf, LOWEST]))
+    cap, heads = draw(st.sampled_from([0.0, 2.0])), key_heads * draw(st.integers(1, 2))
+    operator = GeneralAttention(heads, key_heads, 0.2, cap, fill, draw(flags))
+    rules = draw(st.sets(st.sampled_from(RULES)))
+    sizes = draw(batches), draw(widths)
+    return operator, attention_inputs(operator, draw(generators), *sizes, rules, draw(flags))
+
+
+@st.composite
+def rotary(draw):
+    steps, size, rng = draw(st.integers(0, 20)), 2 * draw(widths), draw(generators)
+    x = numbers(rng, (steps, draw(st.integers(0, 3)), size + draw(st.integers(0, 3))))
+    return Rotary(draw(flags)), [x, *numbers(rng, (2, steps, size))]
 
 
 @st.composite
@@ -112,7 +122,8 @@ BLOCK_NAMES = [
 ]
 CASES = {
     "Attention": attention(),
-    "AttentionAt": attention_at(),
+    "GeneralAttention": general_attention(),
+    "Rotary": rotary(),
     **{name: block(getattr(dense, name)) for name in BLOCK_NAMES},
     "Plan": plan(),
     "AdamW": adam(),

@@ -6,10 +6,11 @@ import numpy as np
 import onnxruntime
 
 from onnxseq.ops import dense
-from onnxseq.ops.attention import Attention, AttentionAt
+from onnxseq.ops.attention import Attention, GeneralAttention, Rotary
 from onnxseq.ops.rnn import GRU, LSTM, RNN, GRUInt8, LSTMInt8, gradient
 from onnxseq.ops.rnn.int8 import quantise_weights
 from support import assert_close, node_model, numbers
+from support.attention_inputs import LOWEST, attention_inputs
 from support.dense_inputs import arranged, assert_alike, dense_parts
 
 # Around each vector width, and each tile's.
@@ -106,13 +107,15 @@ def check_attention_kernels(library):
     for index, head_size in enumerate([1, 7, 16, 32, 40, 64, 80]):
         lengths = np.array([[1, 0, 17, 5, 33], [16, 2, 65, 3], [270, 48]][index % 3])
         q, k, v = numbers(rng, (3, lengths.sum(), 2 * head_size))
-        steps = rng.integers(0, len(q), 5)
         bias, positions = numbers(rng, (1, 2, 9, 9)), rng.integers(0, 9, len(q))
         for rest in ([], [bias, positions]):
             run_any_shape(sessions, library, Attention(2), [q, k, v, lengths, *rest])
-            run_any_shape(
-                sessions, library, AttentionAt(2), [q[steps], k, v, lengths, steps, *rest]
-            )
+        general = GeneralAttention(4, 2, 0.2, 5.0, LOWEST)
+        inputs = attention_inputs(general, rng, lengths, head_size, crosses=index % 2)
+        run_any_shape(sessions, library, general, inputs)
+        inputs = [numbers(rng, (3, 2, 2 * head_size + 1)), *numbers(rng, (2, 3, 2 * head_size))]
+        for interleaved in (False, True):
+            run_any_shape(sessions, library, Rotary(interleaved), inputs)
 
 
 def check_int8_kernels(library):

@@ -9,23 +9,16 @@
 namespace onnxseq {
 namespace {
 
-// Some queries of one sequence. Each of its heads is a job.
-struct Queries {
-  Size sequence, first_key;
-  Size first, count;  // rows of q and y
-  Size first_step;
-  bool is_biased = true;
-};
+template <typename T>
+void advance(T*& pointer, Size offset) {
+  if (pointer) pointer += offset;
+}
 
 // A padding mask adds nothing at the positions that are left. Finding that out costs less than adding it.
-bool is_unbiased(const AttentionCall& call, const Queries& queries) {
-  const AttentionBias& bias = call.bias;
-  if (!bias.values || bias.head_stride != 0) return !bias.values;
-  const int64_t* const keys = bias.positions + queries.first_key;
-  const auto [first, last] = std::minmax_element(keys, keys + call.lengths[queries.sequence]);
-  for (Size i = 0; i < (bias.query_stride ? queries.count : 1); ++i) {
-    const float* const row = bias.values + queries.sequence * bias.sequence_stride +
-                             bias.positions[queries.first_step + i] * bias.query_stride;
+bool is_unbiased(const AttentionSpan& span) {
+  const auto [first, last] = std::minmax_element(span.key_positions, span.key_positions + span.keys);
+  for (Size i = 0; span.keys && i < (span.query_stride ? span.queries : 1); ++i) {
+    const float* const row = span.bias + span.query_positions[i] * span.query_stride;
     int others = 0;
     for (Size key = *first, end = *last; key <= end; ++key) others |= row[key] != 0;
     if (others) return false;
@@ -33,56 +26,66 @@ bool is_unbiased(const AttentionCall& call, const Queries& queries) {
   return true;
 }
 
-void attend_head(const Microkernels& micro, const AttentionCall& call, const Queries& queries, Size head) {
-  const Size stride = call.heads * call.head_size, column = head * call.head_size;
-  const Size query = queries.first * stride + column, key = queries.first_key * stride + column;
-  AttentionSpan span{};
-  span.queries = queries.count;
-  span.keys = call.lengths[queries.sequence];
-  span.head_size = call.head_size;
-  span.stride = stride;
-  span.scale = call.scale;
-  span.q = call.q + query, span.k = call.k + key, span.v = call.v + key, span.y = call.y + query;
-  if (const AttentionBias& bias = call.bias; queries.is_biased) {
-    span.bias = bias.values + queries.sequence * bias.sequence_stride + head * bias.head_stride;
-    span.key_positions = bias.positions + queries.first_key;
-    span.query_positions = bias.positions + queries.first_step;
-    span.query_stride = bias.query_stride;
-  }
-  constexpr Size kWidest = AttentionSpan::kWidest, kKeys = AttentionSpan::kKeys;
-  const Size rows = 2 * round_up(span.queries, kWidest) + 2 * kKeys;
-  span.scratch = thread_scratch(rows * (round_up(call.head_size, kWidest) + 1) + kKeys * kWidest);
-  micro.attend(span);
+// The first head of some queries of one sequence.
+AttentionSpan span_of(const AttentionCall& call, Size sequence, Size first_key, Size first, Size count) {
+  AttentionSpan span = call.whole;
+  span.queries = count, span.keys = call.lengths[sequence];
+  advance(span.q, first * span.stride), advance(span.y, first * span.stride);
+  advance(span.k, first_key * span.key_stride), advance(span.v, first_key * span.key_stride);
+  advance(span.query_positions, first), advance(span.ranges, 2 * first);
+  advance(span.key_positions, first_key), advance(span.open_keys, first_key);
+  span.bias = call.bias.values, span.query_stride = call.bias.query_stride;
+  advance(span.bias, sequence * call.bias.sequence_stride);
+  if (span.bias && call.bias.head_stride == 0 && is_unbiased(span)) span.bias = nullptr;
+  return span;
 }
 
-std::vector<Queries> spans_of(const AttentionCall& call) {
+std::vector<AttentionSpan> spans_of(const AttentionCall& call) {
   std::vector<Size> starts(call.batch + 1);
   std::partial_sum(call.lengths, call.lengths + call.batch, starts.begin() + 1);
-  std::vector<Queries> spans;
-  for (Size row = 0; row < call.queries;) {
-    Size step = call.steps ? call.steps[row] : row;
-    if (step < 0) step += starts.back();
-    const auto end = std::upper_bound(starts.begin(), starts.end(), step);
-    const Size count = call.steps ? 1 : std::min(*end - step, AttentionSpan::kMaxQueries);
-    spans.push_back({end - starts.begin() - 1, end[-1], row, count, step});
-    spans.back().is_biased = !is_unbiased(call, spans.back());
-    row += count;
+  std::vector<AttentionSpan> spans;
+  for (Size row = 0, sequence = 0; row < call.whole.queries; row += spans.back().queries) {
+    Size end = row + 1;
+    const Size limit = std::min(call.whole.queries, row + AttentionSpan::kMaxQueries);
+    if (call.owners) {
+      for (sequence = call.owners[row]; end < limit && call.owners[end] == sequence;) ++end;
+    } else {
+      while (starts[sequence + 1] <= row) ++sequence;
+      end = std::min(limit, starts[sequence + 1]);
+    }
+    spans.push_back(span_of(call, sequence, starts[sequence], row, end - row));
   }
   return spans;
+}
+
+void attend_head(const Microkernels& micro, const AttentionCall& call, AttentionSpan span, Size head) {
+  const Size column = head * span.head_size, key_column = head / (call.heads / call.key_heads) * span.head_size;
+  advance(span.q, column), advance(span.y, column), advance(span.k, key_column), advance(span.v, key_column);
+  advance(span.of_queries.table, column), advance(span.of_keys.table, column);
+  advance(span.bias, head * call.bias.head_stride);
+  advance(span.distance_bias.entries, head * call.distance_stride);
+  constexpr Size kWidest = AttentionSpan::kWidest, kKeys = AttentionSpan::kKeys;
+  const Size rows = 2 * round_up(span.queries, kWidest) + 2 * kKeys + kWidest;
+  span.scratch = thread_scratch(rows * (round_up(span.head_size, kWidest) + 1) +
+                                (kKeys + kWidest) * (span.bucket_count + kWidest));
+  span.skips = true;
+  // Shut keys have weight only for a query that has nothing better.
+  if (micro.attend(span) <= span.fill / 2 && span.ranges) {
+    span.skips = false;
+    micro.attend(span);
+  }
 }
 
 }  // namespace
 
 void attend(const Microkernels& micro, const AttentionCall& call, Threads& threads) {
-  const std::vector<Queries> spans = spans_of(call);
+  const std::vector<AttentionSpan> spans = spans_of(call);
   double pairs = 0;
-  for (const Queries& span : spans) {
-    pairs += static_cast<double>(round_up(span.count, micro.lanes) * call.lengths[span.sequence]);
-  }
+  for (const AttentionSpan& span : spans) pairs += static_cast<double>(round_up(span.queries, micro.lanes) * span.keys);
   // A thread takes all heads of a short span, whose rows it then reads whole.
   const Size count = static_cast<Size>(spans.size());
   const Size parts = count >= 8 * threads.width() ? 1 : call.heads;
-  share_out(threads, count * parts, 2 * pairs * static_cast<double>(call.heads * call.head_size), [&](Size job) {
+  share_out(threads, count * parts, 2 * pairs * static_cast<double>(call.whole.stride), [&](Size job) {
     const Size heads = call.heads / parts, first = job % parts * heads;
     for (Size head = first; head < first + heads; ++head) attend_head(micro, call, spans[job / parts], head);
   });

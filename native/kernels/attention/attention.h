@@ -1,4 +1,4 @@
-// Multi-head attention within each sequence of a ragged batch.
+// Multi-head attention within each sequence of a ragged batch: see GeneralAttention in docs/operators.md.
 #pragma once
 
 #include <cstdint>
@@ -10,20 +10,17 @@ namespace onnxseq {
 // A padded tensor that is added to the scores. A stride of 0 broadcasts.
 struct AttentionBias {
   const float* values = nullptr;
-  const int64_t* positions = nullptr;  // of each step, along the query and key axes
   Size sequence_stride = 0, head_stride = 0, query_stride = 0;
 };
 
 struct AttentionCall {
-  Size batch, heads, head_size;
-  float scale;
-  const int64_t* lengths;
-  // Unless it is null, q and y have rows for these steps only. A negative one counts from the end.
-  const int64_t* steps;
-  Size queries;
-  const float *q, *k, *v;  // [total steps, heads * head_size], like y
+  Size batch, heads, key_heads;
+  const int64_t* lengths;  // of the keys
+  const int64_t* owners;   // The sequence of each query. If it is null, the queries are the keys.
   AttentionBias bias;
-  float* y;
+  Size distance_stride;  // from head to head
+  // Of the whole batch and the first head. Its keys, bias, `skips` and scratch are not read.
+  AttentionSpan whole;
 };
 
 void attend(const Microkernels& micro, const AttentionCall& call, Threads& threads);

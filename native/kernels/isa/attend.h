@@ -5,8 +5,7 @@
 // one has a higher score. Memory is therefore the same for any length.
 #pragma once
 
-#include "kernels/isa/functions.h"
-#include "kernels/isa/panels.h"
+#include "kernels/isa/scores.h"
 
 namespace onnxseq {
 namespace {
@@ -14,78 +13,81 @@ namespace {
 class Attender {
  public:
   explicit Attender(const AttentionSpan& span)
-      : span_(span), size_(span.head_size), padded_(in_wholes(size_, kPanel) * kPanel) {
-    const Size queries = in_wholes(span.queries, kPanel) * kPanel;
-    queries_ = span.scratch;
-    mixed_ = queries_ + queries * padded_;
-    tops_ = mixed_ + queries * padded_;
-    totals_ = tops_ + queries;
-    keys_ = totals_ + queries;
-    values_ = keys_ + kKeys * padded_;
-    scores_ = values_ + kKeys * padded_;
-  }
+      : span_(span),
+        size_(span.head_size),
+        padded_(in_wholes(size_, kPanel) * kPanel),
+        groups_(in_wholes(span.queries, kPanel)),
+        queries_(span.scratch),
+        mixed_(queries_ + groups_ * kPanel * padded_),
+        tops_(mixed_ + groups_ * kPanel * padded_),
+        totals_(tops_ + groups_ * kPanel),
+        keys_(totals_ + groups_ * kPanel),
+        values_(keys_ + kKeys * padded_),
+        scores_(values_ + kKeys * padded_),
+        relative_(span_, scores_ + kKeys * kPanel) {}
 
-  void run() {
+  float run() {
     for (Size query = 0; query < span_.queries; query += kLanes) {
       transpose(span_.q + query * span_.stride, lesser(kLanes, span_.queries - query), span_.stride,
                 size_, queries_ + query / kPanel * kPanel * size_ + query % kPanel);
       store(tops_ + query, splat(-__FLT_MAX__));  // Not -inf, which less itself is NaN.
       store(totals_ + query, Vec{});
     }
-    for (first_key_ = 0; first_key_ < span_.keys; first_key_ += kKeys) {
-      count_ = lesser(kKeys, span_.keys - first_key_);
+    const Range wanted = find_reaches();
+    for (Size first = wanted.first; first < wanted.end; first += kKeys) {
+      block_ = {first, lesser(first + kKeys, wanted.end)};
       take_keys();
-      for (Size query = 0; query < span_.queries; query += kPanel) {
-        span_.queries - query > kLanes ? attend_group<2>(query) : attend_group<1>(query);
+      for (Size group = 0; group < groups_; ++group) {
+        const Range keys{greater(first, reaches_[group].first), lesser(block_.end, reaches_[group].end)};
+        const Scores scores{queries_of(group), keys, scores_};
+        if (keys.size() > 0) scores.width() > kLanes ? attend_group<2>(scores) : attend_group<1>(scores);
       }
     }
-    for (Size query = 0; query < span_.queries; ++query) {
-      const float factor = totals_[query] == 0 ? 0 : 1 / totals_[query];
-      const float* const from = mixed_ + query * padded_;
-      float* const to = span_.y + query * span_.stride;
-      for_each_vector(size_, [=](Size d, Size n) { store(to + d, load(from + d) * factor, n); });
-    }
+    return write_results();
   }
 
  private:
   static constexpr Size kKeys = AttentionSpan::kKeys;
-  static constexpr int kRows = ONNXSEQ_REGISTERS == 32 ? 8 : 6;
 
-  // sums[i][j] += a[k * a_step + i * a_stride] * panel[k][j]
-  template <int Rows, int Vectors>
-  ONNXSEQ_INLINE static void add_products(Vec (&sums)[Rows][Vectors], const float* a, Size a_stride,
-                                          Size a_step, const float* panel, Size depth) {
-#pragma GCC unroll 2
-    for (Size k = 0; k < depth; ++k) {
-      for_each_sum<Rows, Vectors>([&](int i, int j) {
-        sums[i][j] += splat(a[k * a_step + i * a_stride]) * load(panel + k * kPanel + j * kLanes);
-      });
+  Range queries_of(Size group) const { return {group * kPanel, lesser((group + 1) * kPanel, span_.queries)}; }
+
+  // The keys that each group needs, and then all of them.
+  Range find_reaches() {
+    const bool skips = span_.ranges && span_.skips;
+    Range all{span_.keys, 0};
+    for (Size group = 0; group < groups_; ++group) {
+      Range& own = reaches_[group] = skips ? Range{span_.keys, 0} : Range{0, span_.keys};
+      for (Size query = group * kPanel; skips && query < queries_of(group).end; ++query) {
+        const Size first = span_.ranges[2 * query], end = span_.ranges[2 * query + 1];
+        if (first < end) own = {lesser(own.first, first), greater(own.end, end)};
+      }
+      all = {lesser(all.first, own.first), greater(all.end, own.end)};
     }
+    return all;
   }
 
-  // Calls visit(a constant that holds the height, first row) on even strips.
-  template <typename Visit>
-  ONNXSEQ_INLINE static void for_each_strip(Size rows, Visit visit) {
-    for (Size row = 0, strips = in_wholes(rows, kRows); strips > 0; --strips) {
-      const Size height = static_cast<int>(rows - row) / static_cast<int>(strips);
-      with_height(height, row, visit);
-      row += height;
+  float write_results() const {
+    float lowest = __FLT_MAX__;
+    for (Size query = 0; query < span_.queries; ++query) {
+      const float *const from = mixed_ + query * padded_, total = totals_[query];
+      float* const to = span_.y + query * span_.stride;
+      if (total == 0) {
+        __builtin_memset(to, 0, size_ * sizeof(float));
+      } else {
+        for_each_vector(size_, [=, factor = 1 / total](Size d, Size n) { store(to + d, load(from + d) * factor, n); });
+      }
+      if (tops_[query] < lowest) lowest = tops_[query];
     }
-  }
-
-  template <int Rows = kRows, typename Visit>
-  ONNXSEQ_INLINE static void with_height(Size height, Size row, Visit visit) {
-    if (height == Rows) return visit(std::integral_constant<int, Rows>{}, row);
-    if constexpr (Rows > 1) with_height<Rows - 1>(height, row, visit);
+    return lowest;
   }
 
   // The rows of one head lie far apart, and would crowd each other out of the cache.
   void take_keys() {
-    const Size origin = first_key_ * span_.stride, size = size_, padded = padded_;
+    const Size stride = span_.key_stride, size = size_, padded = padded_;
     const float scale = span_.scale;
-    for (Size key = 0; key < count_; ++key) {
-      const float *const k = span_.k + origin + key * span_.stride;
-      const float *const v = span_.v + origin + key * span_.stride;
+    for (Size key = 0; key < block_.size(); ++key) {
+      const float *const k = span_.k + (block_.first + key) * stride;
+      const float *const v = span_.v + (block_.first + key) * stride;
       float *const keys = keys_ + key * padded, *const values = values_ + key * kPanel;
       for_each_vector(size, [=](Size d, Size n) {
         store(keys + d, load(k + d, n) * scale);
@@ -93,94 +95,67 @@ class Attender {
       });
       if (padded - size >= kLanes) store(values + (padded - kPanel) * kKeys + kLanes, Vec{});
     }
+    relative_.take_keys(block_, keys_, padded);
   }
 
   // The same rows of the next head. Asking for a few at a time keeps the multiply-adds going.
-  void prefetch_next(const float* head, Size first, Size rows) const {
+  void prefetch_next(const float* head, Size stride, Size first, Size rows) const {
     for (Size row = first; row < first + rows; ++row) {
-      for (Size d = 0; d < size_; d += kCacheLine / sizeof(float)) prefetch(head, row * span_.stride + size_ + d);
+      for (Size d = 0; d < size_; d += kCacheLine / sizeof(float)) prefetch(head, row * stride + size_ + d);
     }
   }
 
   template <int Vectors>
-  void attend_group(Size query) {
+  void attend_group(const Scores& scores) {
+    const Size query = scores.queries.first;
     const float* const queries = queries_ + query * size_;
     Vec tops[Vectors];
     for (int j = 0; j < Vectors; ++j) tops[j] = load(tops_ + query + j * kLanes);
-    for_each_strip(count_, [&](auto rows, Size key) {
+    for_each_strip(scores.keys.first, scores.keys.end, [&](auto rows, Size key) {
       constexpr int kHeight = decltype(rows)::value;
-      if (query == 0) prefetch_next(span_.k, first_key_ + key, kHeight);
-      if (query == (span_.queries > kPanel ? kPanel : 0)) prefetch_next(span_.v, first_key_ + key, kHeight);
+      if (query == 0) prefetch_next(span_.k, span_.key_stride, key, kHeight);
+      if (query == (groups_ > 1 ? kPanel : 0)) prefetch_next(span_.v, span_.key_stride, key, kHeight);
       Vec sums[kHeight][Vectors] = {};
-      add_products(sums, keys_ + key * padded_, padded_, 1, queries, size_);
-      float* const scores = scores_ + key * kPanel;
+      add_products(sums, keys_ + (key - block_.first) * padded_, padded_, 1, queries, size_);
+      float* const products = scores.of(key);
       for_each_sum<kHeight, Vectors>([&](int i, int j) {
-        store(scores + i * kPanel + j * kLanes, sums[i][j]);
+        store(products + i * kPanel + j * kLanes, sums[i][j]);
         tops[j] = at_least(tops[j], sums[i][j]);
       });
     });
-    if (span_.bias) add_bias(query, Vectors);
+    const bool is_changed = adjust(scores, queries);
     float fades[kPanel];
     for (int j = 0; j < Vectors; ++j) {
-      const Size first = query + j * kLanes;
-      store(fades + j * kLanes, weigh(first, span_.bias ? highest_score(first) : tops[j]));
+      const Size first = query + j * kLanes, count = scores.keys.size();
+      store(fades + j * kLanes, weigh(first, count, is_changed ? highest_score(first, count) : tops[j]));
     }
-    mix(query, fades);
+    mix(scores, fades);
   }
 
-  void add_bias(Size first_query, Size vectors) {
-    const int64_t* const keys = span_.key_positions + first_key_;
-    if (span_.query_stride == 0) {
-      for (Size key = 0; key < count_; ++key) {
-        const float bias = span_.bias[keys[key]];
-        for (Size j = 0; j < vectors; ++j) add_to(scores_ + key * kPanel + j * kLanes, splat(bias));
-      }
-      return;
-    }
-    const float* rows[kPanel];
-    for (Size i = 0; i < vectors * kLanes; ++i) {
-      const Size query = lesser(first_query + i, span_.queries - 1);
-      rows[i] = span_.bias + span_.query_positions[query] * span_.query_stride;
-    }
-    for (Size key = 0; key < count_; key += kLanes) {
-      const Size count = lesser(kLanes, count_ - key);
-      bool is_run = count == kLanes;
-      for (Size i = 1; is_run && i < kLanes; ++i) is_run = keys[key + i] == keys[key] + i;
-      for (Size lane = 0; lane < vectors * kLanes; lane += kLanes) {
-        float* const scores = scores_ + key * kPanel + lane;
-        is_run ? add_square(rows + lane, keys[key], scores) : add_each(rows + lane, keys + key, count, scores);
-      }
-    }
+  // Returns whether the scores are now other than the products.
+  bool adjust(const Scores& scores, const float* queries) {
+    if (span_.bucket_count) relative_.add(scores, queries);
+    if (span_.cap != 0) cap_scores(scores, span_.cap);
+    if (span_.bias) add_bias(scores, span_);
+    if (span_.distance_bias.entries) add_distance_bias(scores, span_);
+    const bool is_shut = (span_.ranges || span_.open_keys) && shut_keys(scores, span_);
+    return is_shut || span_.bucket_count || span_.cap != 0 || span_.bias || span_.distance_bias.entries;
   }
 
-  static void add_to(float* sums, Vec x) { store(sums, load(sums) + x); }
-
-  static void add_square(const float* const* rows, Size position, float* scores) {
-    Vec square[kLanes];
-#pragma GCC unroll 16
-    for (Size i = 0; i < kLanes; ++i) square[i] = load(rows[i] + position);
-    transpose_square(square);
-#pragma GCC unroll 16
-    for (Size i = 0; i < kLanes; ++i) add_to(scores + i * kPanel, square[i]);
-  }
-
-  static void add_each(const float* const* rows, const int64_t* positions, Size count, float* scores) {
-    for (Size key = 0; key < count; ++key) {
-      for (Size i = 0; i < kLanes; ++i) scores[key * kPanel + i] += rows[i][positions[key]];
+  Vec highest_score(Size query, Size count) const {
+    const float* const scores = scores_ + query % kPanel;
+    Vec even = load(tops_ + query), odd = at_least(even, load(scores + (count - 1) * kPanel));
+    for (Size key = 0; key + 1 < count; key += 2) {
+      even = at_least(even, load(scores + key * kPanel));
+      odd = at_least(odd, load(scores + (key + 1) * kPanel));
     }
-  }
-
-  Vec highest_score(Size query) const {
-    Vec top = load(tops_ + query);
-    for (Size key = 0; key < count_; ++key) top = at_least(top, load(scores_ + key * kPanel + query % kPanel));
-    return top;
+    return at_least(even, odd);
   }
 
   // Turns one vector's scores into weights, and returns the factor for what earlier blocks gave.
-  Vec weigh(Size query, Vec top) {
+  Vec weigh(Size query, Size count, Vec top) {
     const Exponentials f;
     float* const scores = scores_ + query % kPanel;
-    const Size count = count_;
     const Vec fade = f.exp_of_negative(load(tops_ + query) - top);
     Vec total{};
     for (Size key = 0; key < count; ++key) {
@@ -193,38 +168,45 @@ class Attender {
     return fade;
   }
 
-  void mix(Size query, const float* fades) {
-    for_each_strip(lesser(kPanel, span_.queries - query), [&](auto rows, Size row) {
+  void mix(const Scores& scores, const float* fades) {
+    const Size query = scores.queries.first, count = scores.keys.size();
+    const Range reach = reaches_[query / kPanel];
+    const bool is_first = scores.keys.first == reach.first, is_last = scores.keys.end == reach.end;
+    const float* const values = values_ + (scores.keys.first - block_.first) * kPanel;
+    for_each_strip(0, scores.queries.size(), [&](auto rows, Size row) {
       constexpr int kHeight = decltype(rows)::value;
       const Size padded = padded_;
-      if (first_key_ == 0) prefetch_next(span_.q, query + row, kHeight);
-      if (first_key_ + count_ == span_.keys) prefetch_next(span_.y, query + row, kHeight);
+      if (is_first) prefetch_next(span_.q, span_.stride, query + row, kHeight);
+      if (is_last) prefetch_next(span_.y, span_.stride, query + row, kHeight);
       for (Size d = 0; d < padded; d += kPanel) {
         float* const mixed = mixed_ + (query + row) * padded + d;
         Vec sums[kHeight][2] = {};
-        if (first_key_ > 0) {
+        if (!is_first) {
           for_each_sum<kHeight, 2>([&](int i, int j) {
             sums[i][j] = load(mixed + i * padded + j * kLanes) * fades[row + i];
           });
         }
-        add_products(sums, scores_ + row, 1, kPanel, values_ + d * kKeys, count_);
+        add_products(sums, scores_ + row, 1, kPanel, values + d * kKeys, count);
         for_each_sum<kHeight, 2>([&](int i, int j) { store(mixed + i * padded + j * kLanes, sums[i][j]); });
       }
     });
   }
 
   const AttentionSpan span_;
-  const Size size_, padded_;  // of a head
-  float* queries_;            // in panels
-  float* mixed_;              // [query][padded_], not yet divided by `totals_`
-  float *tops_, *totals_;     // by query
-  Size first_key_ = 0, count_ = 0;  // The block in hand, and for it:
-  float* keys_;                     // [key][padded_]
-  float* values_;                   // in panels
-  float* scores_;                   // of one group
+  const Size size_, padded_;     // of a head
+  const Size groups_;            // of kPanel queries
+  float* const queries_;         // in panels
+  float* const mixed_;           // [query][padded_], not yet divided by `totals_`
+  float *const tops_, *const totals_;  // by query
+  Range block_{};                // The keys in hand, and for them:
+  float* const keys_;            // [key][padded_]
+  float* const values_;          // in panels
+  float* const scores_;          // of one group
+  RelativeTerms relative_;
+  Range reaches_[AttentionSpan::kMaxQueries / kPanel];
 };
 
-inline void attend(const AttentionSpan& span) { Attender(span).run(); }
+inline float attend(const AttentionSpan& span) { return Attender(span).run(); }
 
 }  // namespace
 }  // namespace onnxseq

@@ -22,6 +22,7 @@ typedef int32_t SignedWords __attribute__((vector_size(sizeof(Vec))));
 #define ONNXSEQ_INLINE __attribute__((always_inline))
 
 constexpr Size lesser(Size a, Size b) { return a < b ? a : b; }
+constexpr Size greater(Size a, Size b) { return a > b ? a : b; }
 constexpr Size in_wholes(Size size, Size whole) { return (size + whole - 1) / whole; }
 
 inline Vec splat(float x) { return x - Vec{}; }

@@ -1,129 +1,290 @@
-"""Attention in standard operators.
-
-The batch is cut into its long and its short sequences, at the place that leaves the fewest scores
-to compute, and each group is padded by itself. That takes no Loop or If, so onnxruntime sees that
-the layers of an encoder compute the same indices and masks, and does it once.
-"""
+"""Attention in standard operators, a chunk of queries at a time."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import Generic, NamedTuple, TypeVar
 
 import numpy as np
 import onnx_ir as ir
 
 from onnxseq.graph import segments
 from onnxseq.graph.building import (
+    BOOL,
     FLOAT,
     INT64,
     Op,
     constant,
     count_to,
     dims,
-    full,
+    largest,
     reshape,
+    shaped,
     size,
+    subgraph,
     vector,
 )
+from onnxseq.ops.attention.tiles import Tiles, chunks_of, tiles_of
 
 LOWEST = float(np.finfo(np.float32).min)
+_T = TypeVar("_T")
 
 
-class Group:
-    """Sequences padded to one length, as `[sequences, heads, steps, head size]`."""
+class Operands(NamedTuple, Generic[_T]):
+    """The inputs of GeneralAttention, as arrays or as values of a graph."""
 
-    def __init__(self, grouping: Grouping, members: ir.Value, steps: ir.Value) -> None:
-        op = self.op = grouping.op
-        self.grouping, self.members = grouping, members
-        lengths = op.Unsqueeze(op.Gather(grouping.lengths, members), [1, 2])
-        starts = op.Unsqueeze(op.Gather(grouping.starts, members), [1, 2])
-        times = count_to(op, steps)
-        self.real = op.Less(times, lengths)
-        # Padding repeats the sequence's own last step, so that no neighbour's NaN can enter.
-        self.steps = op.Add(starts, op.Min(times, op.Sub(lengths, 1)))
-        self.rows = op.Add(
-            op.Mul(self.steps, grouping.heads), op.Unsqueeze(grouping.each_head, [1])
-        )
-
-    def take(self, x: ir.Value) -> ir.Value:
-        return self.op.Gather(x, self.rows)
-
-    def bias_indices(self, bias: ir.Value, positions: ir.Value) -> ir.Value:
-        op = self.op
-        keys = op.Gather(positions, self.steps)
-        return bias_indices(
-            op,
-            bias,
-            op.Unsqueeze(self.members, [1, 2, 3]),
-            op.Unsqueeze(self.grouping.each_head, [1, 2]),
-            op.Unsqueeze(keys, [3]),
-            op.Unsqueeze(keys, [2]),
-        )
-
-    def weights(
-        self, q: ir.Value, k: ir.Value, bias: ir.Value | None, positions: ir.Value | None
-    ) -> tuple[ir.Value, ir.Value | None]:
-        """The softmax, and a factor that is 0 for a query whose every key is shut out."""
-        op = self.op
-        shut, added, sees = constant(op, -np.inf, FLOAT), constant(op, 0, FLOAT), None
-        if bias is not None and positions is not None:
-            added = op.Gather(op.Reshape(bias, [-1]), self.bias_indices(bias, positions))
-            sees = op.Cast(op.Greater(op.ReduceMax(added, [3]), shut), to=FLOAT)
-            added = op.Where(op.Greater(sees, 0.0), added, constant(op, LOWEST, FLOAT))
-        added = op.Where(op.Unsqueeze(self.real, [2]), added, shut)
-        scores = op.Mul(op.MatMul(q, flipped(op, k)), self.grouping.scale)
-        return op.Softmax(op.Add(scores, added), axis=-1), sees
+    q: _T
+    k: _T
+    v: _T
+    lengths: _T
+    owners: _T
+    query_positions: _T | None = None
+    key_positions: _T | None = None
+    ranges: _T | None = None
+    open_keys: _T | None = None
+    bias: _T | None = None
+    distance_bias: _T | None = None
+    buckets: _T | None = None
+    relative_keys: _T | None = None
+    relative_queries: _T | None = None
 
 
-class Grouping:
-    """A ragged batch as two groups, its longer sequences and its shorter ones."""
+class Settings(NamedTuple):
+    heads: int
+    key_heads: int
+    scale: float | None = None  # None is one over the root of the head size
+    cap: float = 0.0
+    fill: float = -np.inf
+    replaces: bool = False
 
-    def __init__(self, op: Op, like: ir.Value, lengths: ir.Value, heads: int) -> None:
-        self.op, self.like, self.lengths, self.heads = op, like, lengths, heads
-        self.starts = segments.starts_of(op, lengths)
-        self.each_head = count_to(op, vector(op, heads))
-        width = dims(like)[1]
+
+class Body:
+    """Of operands that have been checked.
+
+    Each vector gets one more entry, at -1, for the padding. So no neighbour's NaN can enter, and an
+    empty batch has one query, of an empty sequence.
+    """
+
+    def __init__(self, op: Op, settings: Settings, given: Operands[ir.Value]) -> None:
+        self.op, self.settings, self.given = op, settings, given
+        width = dims(given.q)[1]
         if isinstance(width, int):
-            self.head_size = vector(op, width // heads)
-            self.scale = constant(op, (width // heads) ** -0.5, FLOAT)
+            self.head_size = vector(op, width // settings.heads)
         else:
-            self.head_size = op.Div(size(op, like, 1), heads)
+            self.head_size = op.Div(size(op, given.q, 1), settings.heads)
+        if settings.scale is None:
             self.scale = op.Reciprocal(op.Sqrt(op.Cast(self.head_size, to=FLOAT)))
-
-        padded = vector(op, lengths, 0)
-        ranked, order = op.TopK(padded, size(op, padded), _outputs=2)
-        count = op.ReduceSum(op.Min(padded, 1), keepdims=1)
-        longest, cuts = op.Gather(ranked, [0]), count_to(op, size(op, padded))
-        after = op.Mul(op.Max(op.Sub(count, cuts), 0), op.Mul(ranked, ranked))
-        cut = op.ArgMin(op.Add(op.Mul(cuts, op.Mul(longest, longest)), after), keepdims=1)
-        shorter = op.Gather(ranked, cut)
-        self.groups = (
-            Group(self, op.Slice(order, [0], cut), op.Max(longest, 1)),
-            Group(self, op.Slice(order, cut, count), op.Max(shorter, 1)),
+        else:
+            self.scale = constant(op, settings.scale / (settings.cap or 1), FLOAT)
+        self.q, self.k, self.v = (self._by_head(_with_spare(op, x)) for x in given[:3])
+        self.query_positions, self.key_positions, self.open_keys = (
+            x and _with_spare(op, x)
+            for x in (given.query_positions, given.key_positions, given.open_keys)
         )
-
-        widths = op.Where(op.Less(cuts, cut), longest, shorter)
-        firsts = op.Mul(op.CumSum(widths, 0, exclusive=1), heads)
-        owners = segments.owners_of(op, lengths)
-        ranks = op.Gather(segments.invert(op, order, size(op, padded)), owners)
-        times = op.Sub(count_to(op, size(op, owners)), op.Gather(self.starts, owners))
-        self._slots = op.Add(
-            op.Unsqueeze(op.Add(op.Gather(firsts, ranks), times), [1]),
-            op.Mul(op.Unsqueeze(op.Gather(widths, ranks), [1]), self.each_head),
+        self.bias = given.bias and _with_spare(op, shaped(op.Reshape(given.bias, [-1]), [None]))
+        count = op.Max(size(op, given.owners), 1)
+        self.owners = shaped(
+            op.Slice(vector(op, given.owners, size(op, given.lengths)), [0], count), [None]
         )
+        lengths = shaped(vector(op, given.lengths, 0), [None])
+        firsts = op.Gather(segments.starts_of(op, lengths), self.owners)
+        needed = [firsts, op.Add(firsts, op.Gather(lengths, self.owners))]
+        self.ranges: list[ir.Value] = []  # the first and the end of each query's, in rows of k
+        if given.ranges is not None:
+            own = op.Slice(_with_spare(op, given.ranges), [0], count)
+            self.ranges = [op.Add(firsts, op.Gather(own, side, axis=1)) for side in (0, 1)]
+            needed = self._needed(needed)
+        self.tiles = tiles_of(op, self.owners, *needed)
 
-    def by_head(self, x: ir.Value) -> ir.Value:
-        """`[anything, head size]`. OpenVINO's Flatten goes wrong on an empty tensor."""
-        return self.op.Reshape(x, vector(self.op, -1, self.head_size))
+    def in_chunks(self) -> ir.Value:
+        op, chunks = self.op, chunks_of(self.op, self.tiles)
 
-    def join(self, parts: Sequence[ir.Value]) -> ir.Value:
-        """The groups' results as a ragged batch."""
-        op = self.op
-        rows = op.Gather(op.Concat(*map(self.by_head, parts), axis=0), self._slots)
-        return reshape(op, rows, op.Shape(self.like), dims(self.like))
+        def one(op: Op, number: ir.Value, going: ir.Value) -> Sequence[ir.Value]:
+            first, end = (op.Gather(chunks.ends, op.Add(number, [more])) for more in (0, 1))
+            y = _Chunk(op, self, Tiles(*(op.Slice(x, first, end) for x in chunks.tiles))).result()
+            y = op.Pad(y, vector(op, 0, 0, op.Sub(chunks.rows, size(op, y)), 0))
+            y.dtype = FLOAT
+            return op.Identity(going), y
+
+        body = subgraph(op, one, [ir.val("number", INT64, []), ir.val("going", BOOL, [])])
+        count = op.Squeeze(op.Sub(op.Shape(chunks.ends), 1))
+        return self._gathered(op.Loop(count, constant(op, True), body=body), chunks.slots)
+
+    def in_one_piece(self) -> ir.Value:
+        """Without a Loop, and so with more padding."""
+        op, counts = self.op, self.tiles.query_counts
+        bases = op.Mul(count_to(op, size(op, counts)), largest(op, counts))
+        y = _Chunk(op, self, self.tiles).result()
+        return self._gathered(y, segments.runs(op, bases, counts))
+
+    def _gathered(self, y: ir.Value, slots: ir.Value) -> ir.Value:
+        op, q = self.op, self.given.q
+        rows = shaped(op.Reshape(y, vector(op, -1, size(op, q, 1))), [None, dims(q)[1]])
+        rows.dtype = FLOAT
+        return shaped(op.Gather(rows, op.Slice(slots, [0], size(op, q))), dims(q))
+
+    def _by_head(self, x: ir.Value) -> ir.Value:
+        return shaped(self.op.Reshape(x, vector(self.op, -1, self.head_size)), [None, None])
+
+    def _needed(self, whole: Sequence[ir.Value]) -> list[ir.Value]:
+        """The keys outside its range count for a query that has no better one within."""
+        op, given, fill = self.op, self.given, self.settings.fill
+        if fill == -np.inf:
+            return self.ranges
+        least = op.Expand(constant(op, 0, FLOAT), size(op, given.k))
+        if given.distance_bias is not None:
+            least = op.Add(least, op.ReduceMin(given.distance_bias, keepdims=0))
+        if given.bias is not None:
+            by_key = op.ReduceMin(given.bias, [1, 2])
+            by_key = shaped(by_key, [dims(given.bias)[0], 1, 1, None])
+            owners = segments.owners_of(op, given.lengths)
+            indices = bias_indices(op, by_key, owners, None, None, given.key_positions)
+            least = op.Add(least, op.Gather(op.Reshape(by_key, [-1]), indices))
+        is_good = op.Greater(least, constant(op, fill / 2, FLOAT))
+        is_good = is_good if given.open_keys is None else op.And(is_good, given.open_keys)
+        before = op.CumSum(vector(op, 0, op.Cast(is_good, to=INT64)), 0)
+        has_one = op.Less(*(op.Gather(before, side) for side in self.ranges))
+        return [op.Where(has_one, *pair) for pair in zip(self.ranges, whole, strict=True)]
 
 
-def bias_indices(op: Op, bias: ir.Value, *along: ir.Value) -> ir.Value:
+class _Chunk:
+    """Tiles, padded to one size. Scores are `[tiles, heads, queries, keys]`."""
+
+    def __init__(self, op: Op, body: Body, tiles: Tiles) -> None:
+        self.op, self.body, self.settings, self.given = op, body, body.settings, body.given
+        first_queries, query_counts, first_keys, key_counts = (
+            op.Unsqueeze(shaped(column, [None]), [1, 2]) for column in tiles
+        )
+        self.height, self.width = largest(op, tiles.query_counts), largest(op, tiles.key_counts, 1)
+        steps, times = count_to(op, self.height), count_to(op, self.width)
+        #: `[tiles, 1, queries]` and `[tiles, 1, keys]`. Padding repeats the last query.
+        self.queries = op.Add(first_queries, op.Min(steps, op.Sub(query_counts, 1)))
+        self.is_key = op.Less(times, key_counts)
+        self.keys = op.Where(self.is_key, op.Add(first_keys, times), -1)
+        self.is_keyless = op.Equal(key_counts, 0)
+
+    def result(self) -> ir.Value:
+        """`[tiles * queries, heads * head size]`"""
+        op, body, (heads, key_heads, _, cap, *_) = self.op, self.body, self.settings
+        q = op.Mul(self._take(body.q, self.queries, heads), body.scale)
+        k, v = (self._take(x, self.keys, key_heads) for x in (body.k, body.v))
+        scores = self._grouped_product(q, flipped(op, k), self.width)
+        for term in self._relative_terms(q, k):
+            scores = op.Add(scores, term)
+        scores = op.Mul(op.Tanh(scores), constant(op, cap, FLOAT)) if cap else scores
+        scores, sees = self._biased(scores)
+        y = self._grouped_product(op.Softmax(scores, axis=-1), v, body.head_size)
+        y = op.Transpose(y if sees is None else op.Mul(y, sees), perm=[0, 2, 1, 3])
+        return shaped(op.Reshape(y, vector(op, -1, op.Mul(body.head_size, heads))), [None, None])
+
+    def _take(self, x: ir.Value, steps: ir.Value, heads: int) -> ir.Value:
+        each = constant(self.op, np.arange(heads)[:, np.newaxis], INT64)
+        rows = self.op.Add(self.op.Mul(steps, heads), each)
+        return shaped(self.op.Gather(x, rows), [None, heads, None, None])
+
+    def _grouped_product(self, a: ir.Value, b: ir.Value, columns: ir.Value) -> ir.Value:
+        """The heads that share a key head are more rows of one product."""
+        op, (heads, key_heads, *_) = self.op, self.settings
+        if heads == key_heads:
+            return op.MatMul(a, b)
+        stacked = op.Reshape(a, vector(op, 0, key_heads, -1, size(op, a, 3)))
+        y = op.MatMul(shaped(stacked, [None, key_heads, None, None]), b)
+        return shaped(op.Reshape(y, vector(op, 0, heads, -1, columns)), [None, heads, None, None])
+
+    def _by_query(self, x: ir.Value | None) -> ir.Value:
+        return self.op.Unsqueeze(self.op.Gather(x, self.queries), [3])
+
+    def _by_key(self, x: ir.Value | None) -> ir.Value:
+        return self.op.Unsqueeze(self.op.Gather(x, self.keys), [2])
+
+    def _places_in(self, table: ir.Value) -> ir.Value:
+        """Of each pair's distance, as `[tiles, queries, keys]`."""
+        op, body = self.op, self.body
+        reach = op.Squeeze(op.Div(size(op, table, 1), 2))
+        shifted = op.Add(self._by_query(body.query_positions), reach)
+        places = op.Sub(shifted, self._by_key(body.key_positions))
+        return op.Squeeze(op.Clip(places, constant(op, 0, INT64), op.Add(reach, reach)), [1])
+
+    def _relative_terms(self, q: ir.Value, k: ir.Value) -> list[ir.Value]:
+        op, given, (heads, key_heads, *_) = self.op, self.given, self.settings
+        if given.buckets is None:
+            return []
+        places, terms = self._places_in(given.buckets), []
+        whole = vector(op, size(op, q), heads, self.height, self.width)
+        for side, table in enumerate((given.relative_keys, given.relative_queries)):
+            if table is None:
+                continue
+            buckets = op.Gather(op.Gather(given.buckets, side), op.Unsqueeze(places, [1]))
+            first, last = (op.Reshape(f(buckets), [1]) for f in (op.ReduceMin, op.ReduceMax))
+            shape = vector(op, 1, -1, heads, self.body.head_size)
+            rows = reshape(
+                op, op.Slice(table, first, op.Add(last, 1)), shape, [1, None, heads, None]
+            )
+            if side == 0:
+                products = op.MatMul(q, op.Transpose(rows, perm=[0, 2, 3, 1]))
+            else:
+                owners = constant(op, np.arange(heads) * key_heads // heads, INT64)
+                keys = flipped(op, k if heads == key_heads else op.Gather(k, owners, axis=1))
+                rows = op.Mul(op.Transpose(rows, perm=[0, 2, 1, 3]), self.body.scale)
+                products = op.MatMul(rows, keys)
+            indices = shaped(op.Expand(op.Sub(buckets, first), whole), [None, heads, None, None])
+            terms.append(op.GatherElements(products, indices, axis=3 - side))
+        return terms
+
+    def _biased(self, scores: ir.Value) -> tuple[ir.Value, ir.Value | None]:
+        """The scores, and a factor that is 0 for a query that has none above -inf."""
+        op, settings, zero = self.op, self.settings, constant(self.op, 0, FLOAT)
+        added, fill = self._biases() or zero, constant(op, settings.fill, FLOAT)
+        if (is_open := self._open()) is not None:
+            added = op.Where(is_open, added, fill if settings.replaces else op.Add(added, fill))
+            if settings.replaces and settings.fill > LOWEST:  # Adding the lowest float replaces.
+                scores = op.Mul(scores, op.Cast(is_open, to=FLOAT))
+        # The values of the padding are zeros, which is the result without any key.
+        counts = op.Unsqueeze(op.Or(self.is_key, self.is_keyless), [2])
+        lowest = constant(op, -np.inf, FLOAT)
+        given, is_final = self.given, is_open is not None and settings.fill == -np.inf
+        added = op.Where(counts, added, lowest)
+        if not is_final and given.bias is None and given.distance_bias is None:
+            return op.Add(scores, added), None
+        sees = op.Not(op.Equal(op.ReduceMax(added, [3]), lowest))
+        return op.Add(scores, op.Where(sees, added, zero)), op.Cast(sees, to=FLOAT)
+
+    def _open(self) -> ir.Value | None:
+        op, body = self.op, self.body
+        flags = body.open_keys and self._by_key(body.open_keys)
+        if not body.ranges:
+            return flags
+        keys, (first, end) = op.Unsqueeze(self.keys, [2]), map(self._by_query, body.ranges)
+        within = op.And(op.GreaterOrEqual(keys, first), op.Less(keys, end))
+        return within if flags is None else op.And(within, flags)
+
+    def _biases(self) -> ir.Value | None:
+        op, body, given, total = self.op, self.body, self.given, None
+        if given.bias is not None:
+            indices = bias_indices(
+                op,
+                given.bias,
+                op.Slice(self._by_query(body.owners), [0], [1], [2]),
+                constant(op, np.arange(self.settings.heads).reshape(-1, 1, 1), INT64),
+                self._by_query(body.query_positions),
+                self._by_key(body.key_positions),
+            )
+            # Those of an empty bias, which only the padding reads, could be anywhere.
+            last = op.Squeeze(op.Size(given.bias))
+            total = op.Gather(body.bias, op.Clip(indices, constant(op, 0, INT64), last))
+        if given.distance_bias is not None:
+            found = op.Gather(given.distance_bias, self._places_in(given.distance_bias), axis=1)
+            found = op.Transpose(found, perm=[1, 0, 2, 3])
+            total = found if total is None else op.Add(total, found)
+        return total
+
+
+def _with_spare(op: Op, x: ir.Value) -> ir.Value:
+    zeros = op.Expand(constant(op, 0, x.dtype), vector(op, 1, op.Shape(x, start=1)))
+    return shaped(op.Concat(x, zeros, axis=0), [None, *dims(x)[1:]])
+
+
+def bias_indices(op: Op, bias: ir.Value, *along: ir.Value | None) -> ir.Value:
     """Where each score's bias is in the flattened `bias`, given its index along each axis."""
     index = constant(op, 0, INT64)
     for axis, own in enumerate(along[:3]):
@@ -135,49 +296,3 @@ def bias_indices(op: Op, bias: ir.Value, *along: ir.Value) -> ir.Value:
 
 def flipped(op: Op, x: ir.Value) -> ir.Value:
     return op.Transpose(x, perm=[0, 1, 3, 2])
-
-
-def forward(
-    grouping: Grouping, qkv: Sequence[ir.Value], bias: ir.Value | None, positions: ir.Value | None
-) -> ir.Value:
-    op, parts, rows = grouping.op, [], [grouping.by_head(x) for x in qkv]
-    for group in grouping.groups:
-        q, k, v = map(group.take, rows)
-        weights, sees = group.weights(q, k, bias, positions)
-        mixed = op.MatMul(weights, v)
-        parts.append(mixed if sees is None else op.Mul(mixed, sees))
-    return grouping.join(parts)
-
-
-def backward(
-    grouping: Grouping,
-    dy: ir.Value,
-    qkv: Sequence[ir.Value],
-    bias: ir.Value | None,
-    positions: ir.Value | None,
-    of_bias: bool,
-) -> ir.Value | tuple[ir.Value, ...]:
-    op, parts, rows = grouping.op, [], [grouping.by_head(x) for x in (dy, *qkv)]
-    d_bias = None if bias is None else full(op, op.Unsqueeze(op.Size(bias), [0]), 0, FLOAT)
-    for group in grouping.groups:
-        d_mixed, q, k, v = map(group.take, rows)
-        weights, sees = group.weights(q, k, bias, positions)
-        counts = op.Unsqueeze(op.Cast(group.real, to=FLOAT), [3])
-        d_mixed = op.Mul(d_mixed, counts if sees is None else op.Mul(counts, sees))
-        shares = op.Mul(op.MatMul(d_mixed, flipped(op, v)), weights)
-        d_scores = op.Sub(shares, op.Mul(weights, op.ReduceSum(shares, [3])))
-        if of_bias and bias is not None and positions is not None:
-            indices = op.Expand(group.bias_indices(bias, positions), op.Shape(d_scores))
-            flat = [op.Reshape(x, [-1]) for x in (indices, d_scores)]
-            d_bias = op.ScatterElements(d_bias, *flat, reduction="add")
-        scaled = op.Mul(d_scores, grouping.scale)
-        parts.append(
-            (
-                op.MatMul(scaled, k),
-                op.MatMul(flipped(op, scaled), q),
-                op.MatMul(flipped(op, weights), d_mixed),
-            )
-        )
-    if of_bias and bias is not None and d_bias is not None:
-        return reshape(op, d_bias, op.Shape(bias), dims(bias))
-    return tuple(map(grouping.join, zip(*parts, strict=True)))

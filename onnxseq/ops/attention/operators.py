@@ -8,11 +8,12 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from onnxseq.graph import checks
+from onnxseq.graph import checks, segments
 from onnxseq.graph.building import Op, dims, rank, reshape, shaped, size, vector
 from onnxseq.graph.definition import Operator, operator
 from onnxseq.graph.emit import emit
-from onnxseq.ops.attention import body
+from onnxseq.ops.attention import gradient_body
+from onnxseq.ops.attention.body import Body, Operands, Settings
 from onnxseq.ops.sequences import split
 
 Array = np.ndarray
@@ -22,12 +23,10 @@ _BOTH = "bias and positions together, or neither"
 _BIAS = "bias of shape [batch or 1, heads or 1, steps or 1, steps]"
 _POSITIONS = "one position per step, within the bias"
 _DY = "dy shaped like q"
-_INDICES = ("steps", "positions")
 
 
 class Attending(Operator):
     dtypes = ("float32",)
-    shapes = _QKV  # that errors ask for
 
     heads: int
 
@@ -38,33 +37,17 @@ class Attending(Operator):
         return "Attention"
 
     def check_types(self, dtypes: Sequence[str | None]) -> None:
-        named = list(zip(self.inputs, dtypes, strict=False))
-        for name, dtype in named:
-            self.expect(
-                name not in _INDICES or dtype in (None, "int64"), f"{name} of type int64", dtype
-            )
-        floats = [None if name in _INDICES else dtype for name, dtype in named]
-        super().check_types([*floats, *dtypes[len(named) :]])
+        at = self.inputs.index("positions")
+        for dtype in dtypes[at : at + 1]:
+            self.expect(dtype in (None, "int64"), "positions of type int64", dtype)
+        super().check_types([None if i == at else dtype for i, dtype in enumerate(dtypes)])
 
     def _heads(
-        self,
-        q: Array,
-        k: Array,
-        v: Array,
-        lengths: Array,
-        bias: Any,
-        positions: Any,
-        at: Any = None,
-    ) -> Iterator[tuple[Any, Any, Array, Any]]:
-        """For each sequence and head: its part of `q`, of `k`, its weights, and its part of `bias`.
-
-        `at` has the step of each query, unless every step has one.
-        """
-        self.expect(
-            k.ndim == 2 and k.shape == v.shape and (at is not None or q.shape == k.shape),
-            self.shapes,
-        )
-        self.expect(k.shape[1] > 0 and k.shape[1] % self.heads == 0, self.shapes)
+        self, q: Array, k: Array, v: Array, lengths: Array, bias: Any, positions: Any
+    ) -> Iterator[tuple[Any, Array, Any]]:
+        """For each sequence and head: its part of `q`, its weights, and its part of `bias`."""
+        self.expect(q.ndim == 2 and q.shape == k.shape == v.shape, _QKV)
+        self.expect(k.shape[1] > 0 and k.shape[1] % self.heads == 0, _QKV)
         sequences = split(self, np.arange(len(k)), lengths)
         self.expect((bias is None) == (positions is None), _BOTH)
         if bias is not None:
@@ -75,20 +58,18 @@ class Attending(Operator):
             self.expect(((positions >= 0) & (positions < bias.shape[3])).all(), _POSITIONS)
         width = q.shape[1] // self.heads
         for index, steps in enumerate(sequences):
-            own = steps if at is None else np.flatnonzero(np.isin(at, steps))
-            for head in range(self.heads if len(own) else 0):
-                columns, where = slice(head * width, (head + 1) * width), None
-                part, keys = (own, columns), (steps, columns)
-                scores = (q[part].astype(np.float64) @ k[keys].T * width**-0.5).astype(np.float32)
+            for head in range(self.heads if len(steps) else 0):
+                part, where = (steps, slice(head * width, (head + 1) * width)), None
+                scores = (q[part].astype(np.float64) @ k[part].T * width**-0.5).astype(np.float32)
                 if bias is not None:
                     rows, heads, queries, _ = bias.shape
-                    asking = positions[own if at is None else at[own], np.newaxis]
-                    where = (index % rows, head % heads, asking % queries, positions[steps])
+                    own = positions[steps]
+                    where = (index % rows, head % heads, own[:, np.newaxis] % queries, own)
                     scores += bias[where]
                 top = scores.max(1, keepdims=True)
                 weights = np.exp(scores.astype(np.float64) - top)
                 weights = np.where(top == -np.inf, 0, weights / weights.sum(1, keepdims=True))
-                yield part, keys, weights, where
+                yield part, weights, where
 
     def _checked(
         self,
@@ -101,17 +82,17 @@ class Attending(Operator):
     ) -> tuple[ir.Value, ir.Value]:
         """The first of `qkv`, and `lengths`, once the checks have passed."""
         q, label = qkv[0], self.label()
-        self.expect(all(rank(x) == 2 for x in qkv), self.shapes)
+        self.expect(all(rank(x) == 2 for x in qkv), _QKV)
         self.expect((bias is None) == (positions is None), _BOTH)
         width = dims(q)[1]
-        self.expect(not isinstance(width, int) or (width and width % self.heads == 0), self.shapes)
+        self.expect(not isinstance(width, int) or (width and width % self.heads == 0), _QKV)
         # These guard q and not the lengths, so that layers can share what follows from those.
         q_shape, k_shape, v_shape = map(op.Shape, qkv)
         wrong = op.Not(op.And(op.Equal(q_shape, k_shape), op.Equal(q_shape, v_shape)))
         if not isinstance(width, int):
             uneven = op.Greater(op.Mod(size(op, q, 1), self.heads), 0)
             wrong = op.Or(wrong, op.Or(uneven, op.Equal(size(op, q, 1), 0)))
-        shape = checks.guard(op, shaped(q_shape, [2]), wrong, label, self.shapes)
+        shape = checks.guard(op, shaped(q_shape, [2]), wrong, label, _QKV)
         if dy is not None:
             self.expect(rank(dy) == 2, _DY)
             shape = checks.guard(op, shape, op.Not(op.Equal(shape, op.Shape(dy))), label, _DY)
@@ -161,17 +142,16 @@ class Attention(Attending):
         positions: Array | None = None,
     ) -> Array:
         y = np.zeros_like(q)
-        for part, _, weights, _ in self._heads(q, k, v, lengths, bias, positions):
+        for part, weights, _ in self._heads(q, k, v, lengths, bias, positions):
             y[part] = weights @ v[part]
         return y
 
     def lower(
         self, op: Op, q: Any, k: Any, v: Any, lengths: Any, bias: Any = None, positions: Any = None
     ) -> ir.Value:
-        grouping = body.Grouping(
-            op, *self._checked(op, (q, k, v), lengths, bias, positions), self.heads
-        )
-        return body.forward(grouping, (grouping.like, k, v), bias, positions)
+        q, lengths = self._checked(op, (q, k, v), lengths, bias, positions)
+        given = Operands(q, k, v, lengths, segments.owners_of(op, lengths), positions, positions)
+        return Body(op, Settings(self.heads, self.heads), given._replace(bias=bias)).in_chunks()
 
     def vjp(self, op: Op, dy: ir.Value, *inputs: ir.Value) -> tuple[ir.Value | None, ...]:
         shares = (*emit(op, AttentionGrad(self.heads), dy, *inputs), None)
@@ -202,7 +182,7 @@ class AttentionGrad(Attending):
         self.expect(bias is not None or not self.of_bias, "a bias")
         dq, dk, dv = (np.zeros_like(q) for _ in range(3))
         d_bias = np.zeros(() if bias is None else bias.shape)
-        for part, _, weights, where in self._heads(q, k, v, lengths, bias, positions):
+        for part, weights, where in self._heads(q, k, v, lengths, bias, positions):
             scale = (q.shape[1] // self.heads) ** -0.5
             d_weights = dy[part] @ v[part].T
             d_scores = weights * (d_weights - (d_weights * weights).sum(1, keepdims=True))
@@ -217,5 +197,7 @@ class AttentionGrad(Attending):
         bias, positions = (*rest, None, None)[:2]
         self.expect(bias is not None or not self.of_bias, "a bias")
         checked = self._checked(op, (q, k, v), lengths, bias, positions, dy)
-        grouping = body.Grouping(op, *checked, self.heads)
-        return body.backward(grouping, dy, (grouping.like, k, v), bias, positions, self.of_bias)
+        grouping = gradient_body.Grouping(op, *checked, self.heads)
+        return gradient_body.backward(
+            grouping, dy, (grouping.like, k, v), bias, positions, self.of_bias
+        )

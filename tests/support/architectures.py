@@ -1,0 +1,161 @@
+"""Small transformers of today's kinds, with random weights, from both of PyTorch's exporters."""
+
+import functools
+import warnings
+
+import torch
+
+from support.pack_sources import VOCABULARY, torchscript
+
+WINDOW = 6
+_COMMON = {
+    "vocab_size": VOCABULARY,
+    "hidden_size": 24,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "intermediate_size": 32,
+    "initializer_range": 0.3,  # The default makes attention uniform, which would hide faults.
+    "pad_token_id": 0,
+    "bos_token_id": 1,
+    "eos_token_id": 1,
+}
+_GROUPED = {"num_key_value_heads": 2, "head_dim": 8}
+_ALTERNATING = {"sliding_window": WINDOW, "layer_types": ["sliding_attention", "full_attention"]}
+_T5 = {"d_kv": 8, "d_ff": 32, "num_decoder_layers": 2, "decoder_start_token_id": 0}
+_BART = {
+    "decoder_layers": 2,
+    "decoder_attention_heads": 4,
+    "encoder_ffn_dim": 32,
+    "decoder_ffn_dim": 32,
+    "init_std": 0.3,
+}
+_DEBERTA_V3 = {
+    "relative_attention": True,
+    "position_buckets": 16,
+    "norm_rel_ebd": "layer_norm",
+    "share_att_key": True,
+    "pos_att_type": ["p2c", "c2p"],
+    "position_biased_input": False,
+}
+
+
+class Wrapped(torch.nn.Module):
+    inputs = ("input_ids", "attention_mask")
+
+    def __init__(self, model):
+        super().__init__()
+        self.model = model
+
+
+class Encoder(Wrapped):
+    def forward(self, input_ids, attention_mask):
+        return self.model(input_ids=input_ids, attention_mask=attention_mask)[0]
+
+
+class LastToken(Wrapped):
+    """An embedder for rows that are padded on the left."""
+
+    def forward(self, input_ids, attention_mask):
+        states = self.model(input_ids=input_ids, attention_mask=attention_mask)[0]
+        return torch.nn.functional.normalize(states[:, -1], dim=-1)
+
+
+class Scorer(Wrapped):
+    """The log likelihood of each row."""
+
+    def forward(self, input_ids, attention_mask):
+        logits = self.model(input_ids=input_ids, attention_mask=attention_mask)[0]
+        counts = attention_mask[:, 1:] * attention_mask[:, :-1]
+        return _likelihood(logits[:, :-1], input_ids[:, 1:], counts)
+
+
+class TargetScorer(Wrapped):
+    inputs = (*Wrapped.inputs, "decoder_input_ids", "decoder_attention_mask")
+
+    def forward(self, input_ids, attention_mask, decoder_input_ids, decoder_attention_mask):
+        return self.model(
+            input_ids=input_ids,
+            attention_mask=attention_mask,
+            decoder_input_ids=decoder_input_ids,
+            decoder_attention_mask=decoder_attention_mask,
+        )[0]
+
+
+def _likelihood(logits, targets, counts):
+    return (logits.log_softmax(-1).gather(-1, targets[..., None])[..., 0] * counts).sum(1)
+
+
+#: The class in transformers, what wraps it, and its settings.
+ARCHITECTURES = {
+    "BERT": ("BertModel", Encoder, {}),
+    "RoBERTa": ("RobertaModel", Encoder, {}),
+    "MPNet": ("MPNetModel", Encoder, {}),
+    "RoFormer": ("RoFormerModel", Encoder, {}),
+    "ModernBERT": (
+        "ModernBertModel",
+        Encoder,
+        {"local_attention": WINDOW, "cls_token_id": 1, "sep_token_id": 1},
+    ),
+    "DeBERTa-v3": ("DebertaV2Model", Encoder, _DEBERTA_V3),
+    "T5 encoder": ("T5EncoderModel", Encoder, _T5),
+    "Llama": ("LlamaModel", Encoder, _GROUPED),
+    "Mistral": ("MistralModel", Encoder, _GROUPED | {"sliding_window": WINDOW}),
+    "Qwen3 embedder": ("Qwen3Model", LastToken, _GROUPED),
+    "Gemma 2": ("Gemma2Model", Encoder, _GROUPED | _ALTERNATING | {"attn_logit_softcapping": 2.0}),
+    "Gemma 3 embedder": (
+        "Gemma3TextModel",
+        LastToken,
+        _GROUPED | _ALTERNATING | {"num_key_value_heads": 1},
+    ),
+    "GPT-NeoX": ("GPTNeoXModel", Encoder, {"hidden_size": 32, "rotary_pct": 0.5}),
+    "GPT-J": ("GPTJModel", Encoder, {"rotary_dim": 4}),
+    "Falcon": ("FalconModel", Encoder, {}),
+    "BLOOM": ("BloomModel", Encoder, {}),
+    "MPT": ("MptModel", Encoder, {}),
+    "GPT-2 scorer": ("GPT2LMHeadModel", Scorer, {}),
+    "T5 scoring targets": ("T5ForConditionalGeneration", TargetScorer, _T5),
+    "BART scoring targets": ("BartForConditionalGeneration", TargetScorer, _BART),
+}
+
+
+def module_of(name, attention="eager", **settings):
+    import transformers
+
+    class_name, wrapper, own = ARCHITECTURES[name]
+    kind = getattr(transformers, class_name)
+    torch.manual_seed(0)
+    options = _COMMON | own | {"use_cache": False, "attn_implementation": attention} | settings
+    model = kind(kind.config_class(**options))
+    with torch.no_grad():
+        for weight_name, weight in model.named_parameters():
+            if (weight.ndim == 1 and "norm" in weight_name.lower()) or weight_name.endswith("bias"):
+                weight.add_(0.1 * torch.randn_like(weight))
+    return wrapper(model).eval()
+
+
+def export(module, exporter, opset=None):
+    sizes = {"steps": 2 * WINDOW + 1, "targets": 5}
+    symbols = {name: "targets" if "decoder" in name else "steps" for name in module.inputs}
+    args = tuple(
+        (torch.arange(sizes[steps]) < torch.tensor([[99], [2], [4]])).long()
+        * (1 if "mask" in name else 5)
+        for name, steps in symbols.items()
+    )
+    axes = {name: {0: "batch", 1: steps} for name, steps in symbols.items()}
+    if exporter == "torchscript":
+        result = list(axes.values())[-1] if module(*args).ndim == 3 else {0: "batch"}
+        return torchscript(module, args, axes, {"output": result}, opset or 17)
+    with warnings.catch_warnings(action="ignore"):
+        return torch.onnx.export(
+            module,
+            args,
+            dynamic_shapes=tuple(axes.values()),
+            output_names=["output"],
+            opset_version=opset,
+            verbose=False,
+        ).model_proto
+
+
+@functools.cache
+def exported(name, exporter, attention="eager", opset=None):
+    return export(module_of(name, attention), exporter, opset)
