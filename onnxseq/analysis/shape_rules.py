@@ -206,7 +206,20 @@ def _same_shape(shapes: Shapes, node: ir.Node) -> Found:
     return [dims, [], [], dims]
 
 
-@_rule(*microsoft("MatMulNBits"))
+@_rule(*microsoft("GatherBlockQuantized"))
+def _lookup(shapes: Shapes, node: ir.Node) -> Found:
+    table, ids, *_ = _inputs(shapes, node)
+    is_plain = len(table) == 2 and fixed(table[1]) and not attribute(node, "gather_axis")
+    return [[*ids, _width(shapes, node)]] if is_plain else []
+
+
+@_rule(*microsoft("QGemm"))
+def _quantised_gemm(shapes: Shapes, node: ir.Node) -> Found:
+    a, _, _, b, *_ = _inputs(shapes, node)
+    return [[a[attribute(node, "transA", 0)], b[1 - attribute(node, "transB", 0)]]]
+
+
+@_rule(*microsoft("MatMulNBits", "MatMulBnb4"))
 def _same_rows(shapes: Shapes, node: ir.Node) -> Found:
     return [[*_inputs(shapes, node)[0][:-1], _width(shapes, node)]]
 
