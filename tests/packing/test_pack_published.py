@@ -1,0 +1,101 @@
+"""`pack` on each kind of file in which models are published, against onnxruntime on the file."""
+
+import functools
+
+import numpy as np
+import onnx
+import pytest
+from support import assert_close, numbers, parse
+from support.classic_encoder import classic_encoder
+from support.pack_checks import fused_kinds
+from support.pack_sources import token_feeds
+from support.product_rows import product_rows
+from support.published_files import KINDS
+
+import onnxseq
+from onnxseq.analysis.cases import Cases
+from onnxseq.api.pack import pack_and_report
+from onnxseq.packing.plain import made_plain
+
+REAL = np.arange(20) < np.array([[2], [20], [1], [3]])
+FEEDS = token_feeds(REAL) | {"token_type_ids": REAL.astype(np.int64)}
+FUSED = {"Norm", "Projections", "Dense", "FeedForward"}
+
+
+@functools.cache
+def published(kind):
+    return KINDS[kind](classic_encoder())
+
+
+def states(model):
+    return onnxseq.Session(model, threads=1)(**FEEDS)[REAL].astype(np.float32)
+
+
+def packed_on_real_tokens(source):
+    packed, report = pack_and_report(source)
+    onnx.checker.check_model(packed, full_check=True)
+    assert (packed.graph.input, packed.graph.output) == (source.graph.input, source.graph.output)
+    assert set(product_rows(packed, FEEDS)) == {REAL.sum()}
+    return packed, report
+
+
+def test_an_optimised_file_is_fused():
+    source = published("fused embedding")
+    assert {"EmbedLayerNormalization", "Attention"} <= {node.op_type for node in source.graph.node}
+    packed, _ = packed_on_real_tokens(source)
+    assert set(fused_kinds(packed)) == FUSED
+    assert_close(states(packed), states(source), 1e-4)
+
+
+@pytest.mark.parametrize("kind", ["O4", "float16 outputs"])
+def test_float16_is_computed_in_float32(kind):
+    source = published(kind)
+    packed, report = packed_on_real_tokens(source)
+    assert (set(fused_kinds(packed)), "computed in float32" in str(report)) == (FUSED, True)
+    assert_close(states(packed), states(source), 5e-3)
+    assert onnxseq.pack(packed) == packed
+
+
+def test_int8_takes_the_same_weights_however_they_are_stored():
+    def stored_in_int8(kind):
+        weights = onnxseq.pack(published(kind), int8=True).graph.initializer
+        return sorted(list(tensor.dims) for tensor in weights if tensor.data_type == tensor.INT8)
+
+    expected = stored_in_int8("Constant nodes")
+    assert ([50, 32] in expected, [2, 32] in expected) == (True, False)
+    assert stored_in_int8("float16") == expected
+
+
+@pytest.mark.parametrize("kind", ["MatMulBnb4", "MatMulNBits, tables too"])
+def test_quantised_products_run_on_real_tokens(kind):
+    source, truth = published(kind), states(classic_encoder())
+    packed, _ = packed_on_real_tokens(source)
+    before, after = (np.abs(states(model) - truth).mean() for model in (source, packed))
+    assert after < 1.1 * before
+
+
+@pytest.mark.parametrize(
+    "nodes",
+    [
+        "y = com.microsoft.FusedMatMul<transB=1, alpha=0.5>(x, x)",
+        "y = com.microsoft.FusedMatMul<transA=1, transBatchA=1, transBatchB=1>(x, x)",
+        """a = Flatten<axis=3>(x)
+        y = com.microsoft.FusedGemm<activation="LeakyRelu", activation_alpha=0.3>(a, W)""",
+        """q = QuantizeLinear(x, step, mid)
+        a = com.microsoft.QLinearSigmoid(q, step, mid, step, mid)
+        b = com.microsoft.QLinearMul(a, step, mid, q, step, mid, step, mid)
+        y = DequantizeLinear(b, step, mid)""",
+    ],
+)
+def test_onnxruntimes_own_nodes_are_spelled_out(nodes, rng):
+    source = parse(
+        f"g (float[2, 3, 5, 4] x) => (float[?] y) {{ {nodes} }}",
+        imports=', "com.microsoft": 1',
+        W=numbers(rng, (4, 6)),
+        step=np.float32(0.05),
+        mid=np.uint8(128),
+    )
+    source.graph.output[0].type.tensor_type.ClearField("shape")
+    plain, x = made_plain(source, Cases(source), None).model, numbers(rng, (2, 3, 5, 4))
+    assert not any(node.domain for node in plain.graph.node)
+    assert_close(*(onnxseq.Session(model, threads=1)(x) for model in (plain, source)))
