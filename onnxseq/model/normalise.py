@@ -16,6 +16,7 @@ from onnxseq.model.editor import copy_of, editing, replace
 from onnxseq.model.nodes import attribute, describe, kind
 from onnxseq.model.opset import at_our_opset
 from onnxseq.model.protos import opsets_of
+from onnxseq.model.unsigned import make_unsigned
 from onnxseq.ops.rnn.standard import CELLS
 
 
@@ -41,6 +42,7 @@ def normalised(source: onnx.ModelProto, keeps: Callable[[ir.Function], bool]) ->
         raise
     except Exception as error:
         raise Error(f"the model is malformed: {error.__cause__ or error}") from error
+    make_unsigned(model)
     scales_by_group = opsets_of(source).get("", OPSET) < 21
     for node in list(RecursiveGraphIterator(model.graph)):
         if kind(node) == "GroupNormalization" and scales_by_group:
