@@ -117,6 +117,8 @@ def fixed_batch(roles: Sequence[Role], flow: Dataflow) -> dict[str, int]:
     axes = {role.port.name: _axis_of_one(role, flow) for role in roles}
     if any(role.port.ragged or _has_free_batch(role, axes[role.port.name]) for role in roles):
         return {}
+    if any(axes[r.port.name] is None for r in roles if r.kind == DATA and r.time_axes()):
+        return {}  # The rows would have to share it.
     found = {name: axis for name, axis in axes.items() if axis is not None}
     leading = (role for role in roles if role.port.name in found and role.kind != LENGTHS)
     return found if any(len(role.port.shape or ()) > 1 for role in leading) else {}
