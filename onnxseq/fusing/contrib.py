@@ -5,6 +5,7 @@ from __future__ import annotations
 import onnx_ir as ir
 
 from onnxseq.graph.building import FLOAT, Op, constant
+from onnxseq.model.constants import stored_tensor
 from onnxseq.model.editor import editing, replace
 from onnxseq.model.nodes import attribute, is_used, kind, microsoft, operands
 
@@ -15,7 +16,7 @@ _NORMS = microsoft("SkipLayerNormalization", "SkipSimplifiedLayerNormalization")
 def take_apart(model: ir.Model) -> None:
     for node in [node for node in model.graph if kind(node) in (*_GELUS, *_NORMS)]:
         sources = (x.producer() for x in node.inputs[:2] if x is not None)
-        weights = (x.const_value for x in node.inputs if x is not None)
+        weights = (stored_tensor(x) for x in node.inputs if x is not None)
         is_float32 = any(tensor is not None and tensor.dtype == FLOAT for tensor in weights)
         is_after_product = any(kind(source) in ("MatMul", "Gemm", "Add") for source in sources)
         if is_float32 and is_after_product and not any(map(is_used, node.outputs[1:3])):

@@ -25,14 +25,14 @@ def has_contrib(model: onnx.ModelProto) -> bool:
 
 
 def spell_out(model: ir.Model, learn: Callable[[], Facts]) -> None:
-    """`learn` runs the model, which only a product needs, for its ranks and its type."""
-    nodes = [node for node in model.graph if kind(node) in _spellings and _is_known(node)]
-    if any(node.op_type in _PRODUCTS for node in nodes):
+    """`learn` runs the model, for the few spellings that need a rank or a type."""
+    nodes = [node for node in model.graph if kind(node) in _spellings]
+    if ranked := [node for node in nodes if node.op_type in (*_PRODUCTS, "QLinearSoftmax")]:
         facts = learn()
-        for x in (x for node in nodes if node.op_type in _PRODUCTS for x in operands(node, 2)):
+        for x in (x for node in ranked for x in operands(node, 2)):
             x.dtype, x.shape = facts.dtype(x), ir.Shape(map(fixed, facts.dims(x)))
     with editing(model, "spelled") as op:
-        for node in nodes:
+        for node in filter(_is_known, nodes):
             replace(op, node, _spellings[kind(node)](op, node))
 
 
@@ -49,7 +49,7 @@ def _is_known(node: ir.Node) -> bool:
         return bool(onnx.defs.has(attribute(node, "activation", "")))
     # Before opset 13, a softmax covered every axis from its own on.
     is_old = node.op_type == "QLinearSoftmax" and attribute(node, "opset", 13) < 13
-    return not is_old or attribute(node, "axis", -1) == -1
+    return not is_old or attribute(node, "axis", -1) in (-1, rank(operands(node, 1)[0]) - 1)
 
 
 @_spelling(*_PRODUCTS)

@@ -26,7 +26,7 @@ from onnxseq.model.finishing import STEPS_SYMBOL, finished, output_ranks
 from onnxseq.model.nodes import RESHAPES, describe, kind
 from onnxseq.model.normalise import is_emitted, normalised
 from onnxseq.model.protos import walk
-from onnxseq.packing.match import fused_attention, recurrent, spelled_attention
+from onnxseq.packing.match import fused_attention, quantised_scores, recurrent, spelled_attention
 from onnxseq.packing.match.attention import FoundAttention
 from onnxseq.packing.match.recurrent import FoundRecurrence
 from onnxseq.packing.match.region import Padding, Region
@@ -135,7 +135,12 @@ class _Packer:
         for node in candidates:
             matcher = spelled_attention if kind(node) == "Softmax" else fused_attention
             with self._or_leave(node):
-                if found := (matcher if kind(node) in _ATTENTION else recurrent).find(node, facts):
+                if kind(node) == "Softmax" and (kept := quantised_scores.find(node, facts)):
+                    self.result.left.append((describe(node), quantised_scores.WHY))
+                    yield kept
+                elif found := (matcher if kind(node) in _ATTENTION else recurrent).find(
+                    node, facts
+                ):
                     yield found
 
     @contextmanager
@@ -205,6 +210,7 @@ class _Packer:
             "Attention" if member.covers else node.op_type
             for node, member in region.members.items()
             if kind(node) not in (*RESHAPES, "Transpose")
+            and not isinstance(member, quantised_scores.QuantisedScores)
         )
 
     def _finish(self, ranks: Sequence[int | None]) -> None:

@@ -20,6 +20,7 @@ from onnxseq.ops.rnn import standard
 from onnxseq.packing.frame import shape_from
 from onnxseq.packing.match.attention import FoundAttention
 from onnxseq.packing.match.packable import Copy, Packable, View
+from onnxseq.packing.match.quantised_scores import QuantisedScores
 from onnxseq.packing.match.recurrent import FoundRecurrence
 from onnxseq.packing.match.region import Region
 from onnxseq.packing.positions import Positions
@@ -65,6 +66,8 @@ class Rewriter:
 
     def _build(self, member: Packable, packed: Sequence[ir.Value]) -> Sequence[ir.Value]:
         op, node = self.op, member.node
+        if isinstance(member, QuantisedScores):
+            return [self.frame.enter(member.on_padded(op, self.facts), member.reads[2][1])]
         if isinstance(member, FoundAttention):
             return [self._attention(member, packed)]
         if isinstance(member, FoundRecurrence):

@@ -10,6 +10,8 @@ import pytest
 from support import ROOT, need, run_program
 from support.pack_checks import assert_same, count
 from support.pack_sources import export_encoder
+from support.product_rows import product_rows
+from support.published_files import KINDS
 
 import onnxseq
 from onnxseq.api.pack import pack_and_report
@@ -69,6 +71,20 @@ def test_int8_keeps_the_vectors_in_a_quarter_of_the_size(repository):
     assert cosines.min() >= 0.99
 
 
+@pytest.mark.parametrize("kind", KINDS)
+def test_minilm_in_each_kind_of_file(kind):
+    source = KINDS[kind](onnx.load(download(MINILM, "onnx/model.onnx")))
+    packed, feeds = onnxseq.pack(source), tokens(MINILM, "token_type_ids")
+    real = feeds["attention_mask"] == 1
+    feeds = {name: x.astype(np.int32) if "int32" in kind else x for name, x in feeds.items()}
+    assert set(product_rows(packed, feeds)) == {real.sum()}
+    exact = onnxseq.Session(download(MINILM, "onnx/model.onnx"))(**tokens(MINILM, "token_type_ids"))
+    before, after = (
+        np.abs(onnxseq.Session(model)(**feeds) - exact)[real].mean() for model in (source, packed)
+    )
+    assert after < 1.1 * before + 1e-5
+
+
 def test_quantised_minilm_stays_as_close_to_float32():
     feeds = tokens(MINILM, "token_type_ids")
 
@@ -110,7 +126,7 @@ def test_each_family(repository, head, exporter):
     ("package", "file", "outcome"),
     [
         ("silero_vad", "data/silero_vad_16k_sequence.onnx", "1 LSTM"),
-        ("silero_vad", "data/silero_vad.onnx", "Nothing to gain"),
+        ("silero_vad", "data/silero_vad.onnx", "both branches"),
         ("ddddocr", "common.onnx", "1 LSTM"),
         ("ddddocr", "common_old.onnx", "it is quantised"),
     ],

@@ -7,7 +7,7 @@ import onnx
 import pytest
 from support import assert_close, numbers, parse
 from support.classic_encoder import classic_encoder
-from support.pack_checks import fused_kinds
+from support.pack_checks import assert_same, fused_kinds
 from support.pack_sources import token_feeds
 from support.product_rows import product_rows
 from support.published_files import KINDS
@@ -66,12 +66,45 @@ def test_int8_takes_the_same_weights_however_they_are_stored():
     assert stored_in_int8("float16") == expected
 
 
-@pytest.mark.parametrize("kind", ["MatMulBnb4", "MatMulNBits, tables too"])
+@pytest.mark.parametrize(
+    "kind",
+    [
+        "MatMulBnb4",
+        "MatMulNBits, tables too",
+        "dynamic int8, scores too",
+        "QDQ",
+        "QLinear, int8 activations",
+    ],
+)
 def test_quantised_products_run_on_real_tokens(kind):
     source, truth = published(kind), states(classic_encoder())
     packed, _ = packed_on_real_tokens(source)
     before, after = (np.abs(states(model) - truth).mean() for model in (source, packed))
     assert after < 1.1 * before
+
+
+@pytest.mark.parametrize(("step", "is_packed"), [(40, True), (0.1, False)])
+def test_quantised_scores_keep_their_rounding_and_may_unmask_the_padding(step, is_packed, rng):
+    source = parse(
+        """g (float[b, t, 4] x, bool[b, t] mask) => (float[b, t, 4] y) {
+            p = MatMul(x, M) q = Unsqueeze(p, one) k = Transpose<perm=[0,1,3,2]>(q) s = MatMul(q, k)
+            keys = Unsqueeze(mask, both) u = Where(keys, s, least)
+            a = QuantizeLinear(u, step, top) b = DequantizeLinear(a, step, top) w = Softmax(b)
+            c = QuantizeLinear(w, fine) d = DequantizeLinear(c, fine)
+            mixed = MatMul(d, q) y = Squeeze(mixed, one) }""",
+        M=numbers(rng, (4, 4)),
+        least=np.float32(-1e4),
+        step=np.float32(step),
+        fine=np.float32(1 / 8),
+        top=np.uint8(200),
+        one=[1],
+        both=[1, 2],
+    )
+    packed, report = pack_and_report(source)
+    assert ("around it are packed" if is_packed else "may get a weight") in str(report)
+    feeds = {"x": numbers(rng, (*REAL.shape, 4)), "mask": REAL[:, ::-1]}
+    assert product_rows(packed, feeds) == [REAL.sum() if is_packed else REAL.size]
+    assert_same(source, packed, feeds, feeds["mask"])
 
 
 @pytest.mark.parametrize(

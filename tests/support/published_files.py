@@ -12,7 +12,9 @@ from onnx import TensorProto, helper
 
 from onnxseq.analysis.cases import Cases
 from onnxseq.model.opset import at_our_opset
-from onnxseq.model.protos import copied
+from onnxseq.model.protos import copied, opsets_of
+
+_USUAL_ACTIVATIONS = {"QDQ": "QInt8", "QOperator": "QUInt8"}
 
 
 @contextmanager
@@ -105,9 +107,11 @@ def dynamic_scores(model):
         return onnx.load(result)
 
 
-def static(model, form, op_types=("MatMul", "Gemm")):
+def static(model, form, op_types=("MatMul", "Gemm"), activations=None):
     from onnxruntime import quantization
 
+    if form == "QDQ" and opsets_of(model)[""] < 13:  # It had no scale for each channel.
+        model = at_our_opset(model)
     batches = (Cases(model).batch([9, 4, 6], seed) for seed in range(4))
 
     class Samples(quantization.CalibrationDataReader):
@@ -123,7 +127,7 @@ def static(model, form, op_types=("MatMul", "Gemm")):
             op_types and list(op_types),
             per_channel=form == "QDQ",
             reduce_range=True,
-            activation_type=quantization.QuantType.QUInt8,
+            activation_type=quantization.QuantType[activations or _USUAL_ACTIVATIONS[form]],
         )
         return onnx.load(result)
 
@@ -189,6 +193,7 @@ KINDS = {
     "QDQ": partial(static, form="QDQ"),
     "QDQ, every operator": partial(static, form="QDQ", op_types=None),
     "QLinear": partial(static, form="QOperator"),
+    "QLinear, int8 activations": partial(static, form="QOperator", activations="QInt8"),
     "QLinear, every operator": partial(static, form="QOperator", op_types=None),
     "MatMulNBits": four_bits,
     "MatMulNBits, tables too": lambda model: four_bits(at_our_opset(model), ("MatMul", "Gather")),
