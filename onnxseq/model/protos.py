@@ -17,32 +17,31 @@ def walk(nodes: Iterable[onnx.NodeProto]) -> Iterator[onnx.NodeProto]:
     """The nodes, and those in their subgraphs."""
     for node in nodes:
         yield node
-        for graph in _subgraphs(node):
+        for graph in _graphs_in(node.attribute):
             yield from walk(graph.node)
 
 
 def all_nodes(model: onnx.ModelProto) -> Iterator[onnx.NodeProto]:
-    yield from walk(model.graph.node)
-    for function in model.functions:
-        yield from walk(function.node)
+    for scope in (model.graph, *model.functions, *_graphs_in(_defaults(model))):
+        yield from walk(scope.node)
 
 
 def all_graphs(model: onnx.ModelProto) -> Iterator[onnx.GraphProto]:
     yield model.graph
-    for node in all_nodes(model):
-        yield from _subgraphs(node)
+    yield from _graphs_in(_all_attributes(model))
 
 
 def all_tensors(model: onnx.ModelProto) -> Iterator[onnx.TensorProto]:
+    """It must miss none, since any may name a file to read."""
     yield from model.graph.initializer
-    for node in all_nodes(model):
-        for attribute in node.attribute:
-            yield from (attribute.t, *attribute.tensors)
-        for graph in _subgraphs(node):
+    for attribute in _all_attributes(model):
+        if attribute.HasField("t"):
+            yield attribute.t
+        yield from attribute.tensors
+        if attribute.HasField("sparse_tensor"):
+            yield from (attribute.sparse_tensor.values, attribute.sparse_tensor.indices)
+        for graph in _graphs_in([attribute]):
             yield from graph.initializer
-    for function in model.functions:
-        for default in function.attribute_proto:
-            yield from (default.t, *default.tensors)
 
 
 def opsets_of(model: onnx.ModelProto) -> dict[str, int]:
@@ -74,8 +73,19 @@ def check_size(size: int, name: object = "the model") -> None:
         raise Error(f"{name} {_TOO_LARGE}: it has {size:,} bytes")
 
 
-def _subgraphs(node: onnx.NodeProto) -> Iterator[onnx.GraphProto]:
-    for attribute in node.attribute:
+def _defaults(model: onnx.ModelProto) -> Iterator[onnx.AttributeProto]:
+    for function in model.functions:
+        yield from function.attribute_proto
+
+
+def _all_attributes(model: onnx.ModelProto) -> Iterator[onnx.AttributeProto]:
+    yield from _defaults(model)
+    for node in all_nodes(model):
+        yield from node.attribute
+
+
+def _graphs_in(attributes: Iterable[onnx.AttributeProto]) -> Iterator[onnx.GraphProto]:
+    for attribute in attributes:
         if attribute.HasField("g"):
             yield attribute.g
         yield from attribute.graphs
