@@ -11,6 +11,7 @@ import numpy as np
 from onnxseq.ragged import describe
 
 TOLERANCE = 1e-4
+_AT_A_TIME = 2**16  # entries. A long batch of logits is too large for several float64 copies.
 Results = dict[str, Any]  # by output
 
 
@@ -33,6 +34,13 @@ def compare(name: str, got: Any, expected: Any, tolerance: float = TOLERANCE) ->
         return Difference(np.inf, f"{name} is {describe(got)}, not {describe(expected)}")
     if is_text:
         return Difference() if (got == expected).all() else Difference(np.inf, f"{name} differs")
+    parts = (np.array_split(x.ravel(), 1 + x.size // _AT_A_TIME) for x in (got, expected))
+    gaps, wrongs = zip(*(_gap(a, b, tolerance) for a, b in zip(*parts, strict=True)), strict=True)
+    return Difference(max(gaps), f"{name} differs by {max(gaps):.2g}" if any(wrongs) else None)
+
+
+def _gap(got: np.ndarray, expected: np.ndarray, tolerance: float) -> tuple[float, bool]:
+    """The largest, and whether any is too large."""
     a, b = got.astype(np.float64), expected.astype(np.float64)
     with np.errstate(invalid="ignore"):
         gaps = np.where((a == b) | (np.isnan(a) & np.isnan(b)), 0, np.abs(a - b))
@@ -41,8 +49,7 @@ def compare(name: str, got: Any, expected: Any, tolerance: float = TOLERANCE) ->
             wrong = got != expected
         else:
             wrong = np.isinf(gaps) | (gaps > tolerance * (1 + np.abs(b)))
-    largest = float(gaps.max(initial=0))
-    return Difference(largest, f"{name} differs by {largest:.2g}" if wrong.any() else None)
+    return float(gaps.max(initial=0)), bool(wrong.any())
 
 
 def worst(differences: Iterable[Difference]) -> Difference:

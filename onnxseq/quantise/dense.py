@@ -31,6 +31,7 @@ _INT8_FORMS = {
 }
 _MOST_PADDING = 1.125  # of a row, to fill a larger block
 _LEAST_TABLE = 0.02  # of all weights. A smaller table, as of positions, has little to save.
+_AT_A_TIME = 2**16  # entries of a table
 
 
 class Result(NamedTuple):
@@ -152,9 +153,9 @@ class _Quantiser:
 
     def _new_table(self, table: ir.Value) -> list[ir.Value]:
         weights = computed_weights(table)
-        scales = np.abs(weights).max(1, keepdims=True, initial=LEAST_PEAK) / np.float32(127)
-        steps = weights / scales
-        return [self._stored(x) for x in (np.rint(steps, out=steps).astype(np.int8), scales)]
+        # A table may be most of the model, so there is no room for float32 copies of it.
+        parts = map(_rounded_rows, np.array_split(weights, 1 + weights.size // _AT_A_TIME))
+        return [self._stored(np.concatenate(arrays)) for arrays in zip(*parts, strict=True)]
 
     def _new_matrix(self, value: ir.Value, transposed: bool, block: int) -> dense.Product[Any]:
         weights = computed_weights(value) if transposed else computed_weights(value).T
@@ -172,6 +173,11 @@ class _Quantiser:
     def _stored(self, array: np.ndarray) -> ir.Value:
         self._count += 1
         return self._op.initializer(stored(ir.tensor(array)), f"int8/{self._count}")
+
+
+def _rounded_rows(rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    scales = np.abs(rows).max(1, keepdims=True, initial=LEAST_PEAK) / np.float32(127)
+    return np.rint(rows / scales).astype(np.int8), scales
 
 
 def _signs_for(count: int) -> np.ndarray:
