@@ -15,7 +15,7 @@ import onnx
 from results import markdown
 
 LAYERS, WIDTH, HEADS, WORDS = 38, 1024, 16, 152_000
-OPTIONS = ([], ["--int8"], ["--int8", "--ragged"])
+OPTIONS = ([], ["--int8", "--ragged"])
 
 GRAPH = """
 <ir_version: 10, opset_import: ["": 21]>

@@ -3,12 +3,11 @@
 from __future__ import annotations
 
 import argparse
-from pathlib import Path
 
 from onnxseq.api.pack import pack_and_report
 from onnxseq.cli import common, datafiles
 from onnxseq.files import refuse_to_overwrite
-from onnxseq.model.reading import external_data_of, read_model
+from onnxseq.model.reading import read_model
 from onnxseq.model.signature import Signature
 
 _MOST_LINES = 32
@@ -27,9 +26,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def main(options: argparse.Namespace) -> int:
     refuse_to_overwrite(options.output, options.model, options.inputs)
-    weights = Path(f"{options.output}.data")  # It is written if the model has such a file.
-    if options.output and weights.exists() and external_data_of(options.model).files:
-        refuse_to_overwrite(weights, options.model, options.inputs)
+    refuse_to_overwrite(options.output and f"{options.output}.data", options.inputs)
     sample = None
     if options.inputs is not None:
         model = read_model(options.model, external_data=False)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import errno
 import os
 from collections.abc import Iterable
 from pathlib import Path
@@ -35,8 +36,10 @@ class Destination:
         """Refuses at once what is sure to fail, since the work may take minutes."""
         self._path, self._data_path, self._external = path, Path(f"{path}.data"), external
         self._source_file = None if isinstance(source, onnx.ModelProto) else source
+        if not Path(os.path.realpath(path)).parent.is_dir():
+            raise Error(f"cannot write {path}: {os.strerror(errno.ENOENT)}")
         if external.files:
-            self._expect_room_for_data()
+            self._expect_paths_are_free()
 
     def write(self, model: onnx.ModelProto) -> onnx.ModelProto:
         """Returns what the file at the path holds."""
@@ -49,7 +52,7 @@ class Destination:
         return model
 
     def _write_apart(self, model: onnx.ModelProto) -> None:
-        self._expect_room_for_data()
+        self._expect_paths_are_free()
         names = self._external.names
         small = [t for t in model.graph.initializer if t.name in names and t.raw_data]
         # Both are on the disk before either replaces a file.
@@ -61,7 +64,7 @@ class Destination:
             file.flush()
             os.fsync(file.fileno())
 
-    def _expect_room_for_data(self) -> None:
+    def _expect_paths_are_free(self) -> None:
         if is_device(self._path):
             raise Error(f"cannot write {self._path}: a model with external data needs a file")
         for target in (self._path, self._data_path):

@@ -90,7 +90,10 @@ class WeightStore:
 
     @cached_property
     def _scratch(self) -> Path:
-        folder = tempfile.TemporaryDirectory(prefix="onnxseq-", ignore_cleanup_errors=True)
+        # onnxruntime needs all of a model's files under one folder, and so on one drive.
+        drive = Path(tempfile.gettempdir()).drive
+        parent = next((file.parent for file in map(Path, self.files) if file.drive != drive), None)
+        folder = tempfile.TemporaryDirectory("", "onnxseq-", parent, ignore_cleanup_errors=True)
         path = Path(self._exits.enter_context(folder)).resolve() / "weights"
         self.files.add(str(path))
         return path

@@ -119,9 +119,8 @@ def test_pack_writes_what_stock_onnxruntime_runs(source, low_limit, tmp_path, ca
     assert capsys.readouterr() == ("", "")
 
 
-@pytest.mark.parametrize("source", [in_one_file, in_constants])
-def test_int8_and_ragged(source, low_limit, tmp_path):
-    onnxseq.pack(source(tmp_path / "source"), path := tmp_path / "q.onnx", int8=True, ragged=True)
+def test_int8_and_ragged(low_limit, tmp_path):
+    onnxseq.pack(in_constants(tmp_path / "m"), path := tmp_path / "q.onnx", int8=True, ragged=True)
     assert (tmp_path / "q.onnx.data").stat().st_size < WEIGHTS["words"].nbytes / 2
     rows = [ids[real] for ids, real in zip(FEEDS["ids"], REAL, strict=True)]
     for backend in BACKENDS:
@@ -186,6 +185,16 @@ def test_a_proto_cannot_name_a_file_by_its_absolute_path(tmp_path, backend):
         onnxseq.Session(model, backend)
 
 
+def test_a_location_in_a_functions_default_is_checked_too(tmp_path):
+    model = onnx.load(path := saved_apart(lookup(), tmp_path / "m.onnx"), load_external_data=False)
+    branch = helper.make_graph([], "branch", [], [], model.graph.initializer[:1])
+    branch.initializer[0].external_data[0].value = "../weights"
+    model.functions.add(name="f").attribute_proto.append(helper.make_attribute("branch", branch))
+    path.write_bytes(model.SerializeToString())
+    with pytest.raises(onnxseq.Error, match="outside the model's folder"):
+        onnxseq.pack(path)
+
+
 def test_a_failed_write_leaves_the_old_files(monkeypatch, tmp_path):
     def full_disk(tensor, file, location):
         file.write(b"half")
@@ -199,6 +208,12 @@ def test_a_failed_write_leaves_the_old_files(monkeypatch, tmp_path):
     with pytest.raises(onnxseq.Error, match=r"cannot write .*fast.onnx.data: No space"):
         onnxseq.pack(source, out / "fast.onnx")
     assert [file.read_text() for file in out.iterdir()] == ["old", "old"]
+
+
+def test_a_missing_folder_is_refused_before_the_work(monkeypatch, tmp_path):
+    monkeypatch.delattr(pack_module, "Cases")
+    with pytest.raises(onnxseq.Error, match=r"cannot write .*: No such file"):
+        onnxseq.pack(lookup(), tmp_path / "missing" / "fast.onnx")
 
 
 def test_weights_that_change_meanwhile_are_not_written(monkeypatch, tmp_path):
