@@ -25,7 +25,7 @@ def finished(
     model: ir.Model, source: onnx.ModelProto, ranks: Sequence[int | None]
 ) -> onnx.ModelProto:
     IdentityEliminationPass()(model)
-    tidy(model)
+    tidy_keeping_inputs(model)
     for value in (value for node in model.graph for value in node.outputs):
         if value.shape is not None and not value.is_graph_output():
             # Told that two tensors have as many steps, onnxruntime fuses their sum into the
@@ -43,6 +43,17 @@ def finished(
             del shape.dim[:]
             shape.dim.extend([onnx.TensorShapeProto.Dimension()] * (rank or 0))
     return result
+
+
+def tidy_keeping_inputs(model: ir.Model) -> None:
+    """`tidy` would rename an input that is also an output."""
+    outputs = model.graph.outputs
+    given = {place: y for place, y in enumerate(outputs) if y.is_graph_input()}
+    for place in reversed(given):
+        outputs.pop(place)
+    tidy(model)
+    for place, y in given.items():
+        outputs.insert(place, y)
 
 
 def _keep_padded(model: ir.Model) -> None:

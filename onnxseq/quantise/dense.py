@@ -12,9 +12,10 @@ import onnx_ir as ir
 
 from onnxseq.errors import CheckFailed, Left
 from onnxseq.graph.building import BOOL, FLOAT, Op
-from onnxseq.graph.emit import emit, tidy
+from onnxseq.graph.emit import emit
 from onnxseq.model.constants import computed_weights, stored_tensor
 from onnxseq.model.editor import copy_of, editing, name_after, take_over
+from onnxseq.model.finishing import tidy_keeping_inputs
 from onnxseq.model.nodes import attribute, describe, kind, operands
 from onnxseq.model.operators import operator_of
 from onnxseq.model.weight_store import stored
@@ -71,7 +72,7 @@ def to_int8(source: onnx.ModelProto, kept: Collection[str] = (), switches: bool 
             graph.register_initializer(flags)
     if not has_product:
         return Result(None, [], left)
-    tidy(model)
+    tidy_keeping_inputs(model)
     return Result(ir.to_proto(model), layers, left)
 
 

@@ -11,9 +11,10 @@ import onnx_ir as ir
 
 from onnxseq.errors import CheckFailed, Left
 from onnxseq.graph.building import FLOAT, INT64, Op, shaped
-from onnxseq.graph.emit import emit, tidy
+from onnxseq.graph.emit import emit
 from onnxseq.model.constants import computed_weights
 from onnxseq.model.editor import editing, take_over
+from onnxseq.model.finishing import tidy_keeping_inputs
 from onnxseq.model.nodes import describe, kind, operands
 from onnxseq.model.operators import operator_of
 from onnxseq.ops import rnn
@@ -44,7 +45,7 @@ def to_int8(
     left += _standard_layers(model.graph, dict(unpacked))
     if not changed:
         return None, left
-    tidy(model)
+    tidy_keeping_inputs(model)
     return ir.to_proto(model), left
 
 
