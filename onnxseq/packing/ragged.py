@@ -14,7 +14,19 @@ from onnxseq.analysis.padding import marking_in_graph, within
 from onnxseq.analysis.roles import LENGTHS, MASK, Role
 from onnxseq.errors import Error
 from onnxseq.graph import checks
-from onnxseq.graph.building import INT64, constant, dims, dtype_of, rank, shaped, size, vector
+from onnxseq.graph.building import (
+    FLOAT,
+    INT64,
+    Op,
+    cast,
+    constant,
+    dims,
+    dtype_of,
+    rank,
+    shaped,
+    size,
+    vector,
+)
 from onnxseq.graph.emit import emit, tidy
 from onnxseq.model.editor import editing, hand_out
 from onnxseq.model.signature import LENGTHS_SUFFIX, METADATA_KEY
@@ -69,7 +81,7 @@ def make_ragged(source: onnx.ModelProto, ports: RaggedPorts) -> onnx.ModelProto:
                 wrong, expected = checks.differs(op, lengths, own), "the other inputs' lengths"
                 lengths = checks.guard(op, lengths, wrong, str(old.name), expected)
             lengths = lengths or own
-            padded = emit(op, ToPadded(), x, own)
+            padded = _moved(op, ToPadded(), x, own)
             # A pooler reads the first step even if every sequence is empty.
             steps = op.Max(longest := size(op, padded, 1), 1)
             padded = op.Pad(padded, vector(op, 0, op.Sub(steps, longest)), None, [1])
@@ -88,7 +100,7 @@ def make_ragged(source: onnx.ModelProto, ports: RaggedPorts) -> onnx.ModelProto:
                 op.Transpose(old, perm=_order(grid, 2 + len(sizes))), [None, None, *sizes]
             )
             rows.type = old.type
-            hand_out(op, old, emit(op, FromPadded(), rows, lengths))
+            hand_out(op, old, _moved(op, FromPadded(), rows, lengths))
             counts[old.name] = op.Identity(lengths)
     _splice(graph.inputs, changes)
     for y in [y for y in graph.outputs if y.name in counts]:
@@ -98,6 +110,12 @@ def make_ragged(source: onnx.ModelProto, ports: RaggedPorts) -> onnx.ModelProto:
     model.metadata_props.pop(METADATA_KEY, None)  # The names now say which tensors pair up.
     tidy(model)
     return ir.to_proto(model)
+
+
+def _moved(op: Op, operator: ToPadded | FromPadded, x: ir.Value, lengths: ir.Value) -> ir.Value:
+    """The operators take no float16, which float32 holds exactly."""
+    wide = shaped(op.Cast(x, to=FLOAT), dims(x)) if x.dtype == ir.DataType.FLOAT16 else x
+    return cast(op, emit(op, operator, wide, lengths), dtype_of(x))
 
 
 def _outputs_with_steps(
