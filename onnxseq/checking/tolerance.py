@@ -9,6 +9,7 @@
 | Has our int8 products        | Three times that                                                |
 | Rounds in other ways         | What moving its scales and weights by a thousandth changes      |
 
+A model that quantises a batch as a whole, and has no batch, is held as in the last row.
 A value that differs in its last bit may round to the next integer, and later layers carry that on.
 """
 
@@ -102,7 +103,9 @@ class Tolerance:
             found = compare_alone(self._runner.results, cases, feeds, results, self.base)
             if found and np.isfinite(found.largest):
                 self.batch_spread = max(self.batch_spread, found.largest)
-        if not (self._rounds_steps or self._rounds_otherwise):
+        # Without a batch, no sequence can be compared with itself alone.
+        is_lone = self.by_batch and all(role.batch_axis is None for role in self._cases.roles)
+        if not (self._rounds_steps or self._rounds_otherwise or is_lone):
             return
         for name, other in self._downwards.results(feeds).items():
             gap = _gap(results[name], other)
@@ -114,7 +117,7 @@ class Tolerance:
 
     @cached_property
     def _runner(self) -> Runner:
-        return Runner(self._model, "portable")
+        return _opened(self._model)
 
     @cached_property
     def _cases(self) -> Cases:
@@ -136,7 +139,14 @@ class Tolerance:
             node.op_type = op_type
         if not self._rounds_steps:
             _nudge(twin, sign)
-        return Runner(twin, "portable")
+        return _opened(twin)
+
+
+def _opened(model: onnx.ModelProto) -> Runner:
+    try:
+        return Runner(model, "portable")
+    except Error:  # onnxruntime lacks some operators in float16.
+        return Runner(model, "reference")
 
 
 def _nudge(model: onnx.ModelProto, sign: int) -> None:
