@@ -87,7 +87,7 @@ def quantise(
     truth = paths.rewritten(Job(source, Cases(source), next(iter(samples), None)))
     left += [(branch, f"not int8, since {why}") for branch, why in paths.left]
     if truth is source:
-        raise refusals[0] if refusals else _nothing_to_quantise(" is ".join(left[0]))
+        raise _nothing_to_quantise(" is ".join(left[0])) if paths.left else refusals[0]
     accuracy = min(accuracies, key=lambda own: own.mean_cosine or 1, default=None)
     model = inlined(truth) if inline else truth
     return Quantised(model, left, accuracy, *check_int8(model, truth, source, samples, progress))

@@ -87,5 +87,5 @@ class PackReport:
         for name in self.branched:
             yield (
                 "branches",
-                f"{name} now holds the rest of the model, and both branches count below",
+                f"{name} has the rest of the model in both branches, and each is counted",
             )

@@ -20,7 +20,8 @@ from onnxseq.packing.branches.fork import Fork, fork_of
 from onnxseq.packing.branches.join import joined
 from onnxseq.runtime.feeds import Feeds
 
-MOST_FORKS = 7  # Each one repeats the nodes around its If.
+# A fork repeats the nodes around its If, so Ifs in a row would multiply the model without end.
+_MOST_FORKS, _MOST_GROWTH = 31, 8
 
 
 class Job(NamedTuple):
@@ -36,10 +37,13 @@ class Paths:
     def __init__(self, rewrite: Callable[[Job], onnx.ModelProto]) -> None:
         """`rewrite` gives the job's model itself if it has nothing to do."""
         self._rewrite, self._forks = rewrite, 0
+        self._spare_nodes = 0
         self.split: list[str] = []  # the Ifs with a branch that changed
         self.left: list[tuple[str, str]] = []
 
     def rewritten(self, job: Job) -> onnx.ModelProto:
+        if not job.is_path:
+            self._spare_nodes = _MOST_GROWTH * _node_count(job.model)
         plain, fork = self._forked(job)
         if fork is None or fork.is_late:  # What the condition needs stays outside the branches.
             result = self._rewrite(job._replace(model=plain, is_head=fork is not None))
@@ -49,10 +53,11 @@ class Paths:
         if fork is None:
             return job.model
         self._forks += 1
+        self._spare_nodes -= sum(map(_node_count, fork.paths.values())) - _node_count(job.model)
         paths = {verdict: self._path(fork, verdict, job) for verdict in BRANCHES}
         if all(paths[verdict] is fork.paths[verdict] for verdict in BRANCHES):
             return job.model
-        self.split.append(fork.name)
+        self.split += [fork.name] * (fork.name not in self.split)
         return joined(fork, paths, job.model)
 
     def _forked(self, job: Job) -> tuple[onnx.ModelProto, Fork | None]:
@@ -62,8 +67,8 @@ class Paths:
         if all(node.op_type != "If" for scope in scopes for node in walk(scope.node)):
             return source, None
 
-        def learn() -> Facts:
-            return Facts(model, job.cases.probes(job.sample), strict=True)
+        def learn(strict: bool = True) -> Facts:
+            return Facts(model, job.cases.probes(job.sample), strict)
 
         try:
             model, is_changed = normalised_for_later(source), False
@@ -77,9 +82,9 @@ class Paths:
             if is_changed
             else source
         )
-        fork = fork_of(model, source, learn)
-        if fork is not None and self._forks >= MOST_FORKS:
-            self.left.append((fork.name, f"the model has more than {MOST_FORKS + 1} paths"))
+        fork = fork_of(model, source, lambda: learn(strict=False))
+        if fork is not None and (self._forks >= _MOST_FORKS or self._spare_nodes < 0):
+            self.left.append((fork.name, "the model has too many paths through its Ifs"))
             return plain, None
         return plain, fork
 
@@ -95,3 +100,7 @@ class Paths:
         except Error as error:
             self.left.append((f"the {BRANCHES[verdict]} of {fork.name}", str(error)))
             return model
+
+
+def _node_count(model: onnx.ModelProto) -> int:
+    return sum(1 for _ in walk(model.graph.node))

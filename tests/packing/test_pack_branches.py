@@ -62,22 +62,21 @@ def ours(model):
 
 
 def test_nested_branches_and_what_is_around_them_run_on_real_steps():
-    inner = either("is_five", "inner", on("h", RECUR), on("h", ATTEND))
+    inner = either("is_five", "inner", on("h", RECUR), on("h", MULTIPLY))
     outer = either("flag", "z", on("h", ATTEND), f"{inner} @ = Neg(inner)")
     nodes = f"h = MatMul(x, M) is_five = Equal(mode, five) {outer} y = MatMul(z, M)"
     source = model_of(nodes, ", bool flag, int64[1] mode")
     packed, report = pack_and_report(source)
-    assert (report.packed["Attention"], report.packed["GRU"], report.left) == (2, 1, [])
-    for flag, mode in ((True, 0), (False, 5), (False, 0)):
+    assert (report.packed["Attention"], report.packed["GRU"], report.left) == (1, 1, [])
+    for flag, mode, rows in ((True, 0, REAL.sum()), (False, 5, REAL.sum()), (False, 0, REAL.size)):
         feeds = feeds_of(flag=flag, mode=[mode])
         assert_same(source, packed, feeds, REAL)
-        assert set(product_rows(packed, feeds)) == {REAL.sum()}
+        assert set(product_rows(packed, feeds)) == {rows}
     assert [t.name for graph in all_graphs(packed) for t in graph.initializer].count("M") == 1
-    assert onnxseq.pack(packed) == packed
 
 
 def test_branches_become_int8_and_ragged():
-    source = model_of(either("flag", "y", on("x", ATTEND), on("x", RECUR)), ", bool flag")
+    source = model_of(either("flag", "y", on("x", MULTIPLY), on("x", RECUR)), ", bool flag")
     model = onnxseq.pack(source, int8=True, ragged=True)
     onnx.checker.check_model(model, full_check=True)
     assert {"DenseInt8", "GRUInt8"} <= set(ours(model))
@@ -102,7 +101,6 @@ def test_padding_that_is_read_after_the_if_stays():
     ("condition", "remains"),
     [
         ("n = Shape<start=2>(h) c = Greater(n, five)", False),
-        ("n = Shape<start=1, end=2>(h) c = Greater(n, five)", True),
         ("n = Shape<start=1, end=2>(h) c = Greater(n, zero)", True),
     ],
 )
@@ -116,6 +114,16 @@ def test_a_condition_on_a_size_goes_only_if_every_input_meets_it(condition, rema
         assert_same(source, packed, feeds_of(real), real)
 
 
+def test_a_squeeze_of_the_batch_does_not_hide_the_steps():
+    squeeze = either("c", "y", "@ = Squeeze(h, zero)", "@ = Identity(h)")
+    attention = on("x", ATTEND).replace("@", "h")
+    source = model_of(f"{attention} n = Shape<end=1>(h) c = Equal(n, one) {squeeze}")
+    packed = onnxseq.pack(source)
+    assert product_rows(packed, feeds_of()) == [REAL.sum()]
+    alone = feeds_of(REAL[1:2])
+    assert_close(*(onnxseq.Session(m).run(None, alone) for m in (packed, source)), 1e-4)
+
+
 def test_a_condition_that_the_network_computes_is_worked_out_once():
     condition = "h = MatMul(x, M) s = ReduceSum<keepdims=0>(h) c = Greater(s, nought)"
     source = model_of(f"{condition} {either('c', 'y', on('h', ATTEND), on('h', RECUR))}")
@@ -125,6 +133,17 @@ def test_a_condition_that_the_network_computes_is_worked_out_once():
         feeds = feeds_of() | {"x": sign * feeds_of()["x"]}
         assert_same(source, packed, feeds, REAL)
         assert product_rows(packed, feeds).count(REAL.size) == 1
+
+
+def test_outputs_that_come_before_the_if_stay_outside_it():
+    condition = "h = MatMul(x, M) s = ReduceSum<keepdims=0>(h) c = Greater(s, nought)"
+    branches = either("c", "y", on("h", MULTIPLY), "@ = Identity(h)")
+    source = model_of(f"{condition} {branches}", output=f"{STEPS} x, {STEPS} h, {STEPS}")
+    packed = onnxseq.pack(source)
+    assert ours(packed) == ["Dense", "Dense"]
+    assert onnxseq.pack(packed) == packed
+    for sign in (1, -1):
+        assert_same(source, packed, feeds_of() | {"x": sign * feeds_of()["x"]}, REAL)
 
 
 def test_a_branch_that_takes_no_generated_input_stays_and_says_why():

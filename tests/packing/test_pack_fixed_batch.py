@@ -8,6 +8,7 @@ from support import assert_close, numbers, parse
 from support.classic_encoder import classic_encoder
 from support.pack_sources import Tagger, token_feeds, torchscript
 from support.product_rows import product_rows
+from support.published_files import KINDS
 
 import onnxseq
 from onnxseq.analysis.cases import Cases
@@ -116,6 +117,13 @@ def test_a_batch_that_is_needed_stays_and_the_report_says_why(nodes, output, rea
     packed, report = pack_and_report(source)
     assert packed == source
     assert reason in str(report)
+
+
+def test_scales_that_a_batch_would_share_keep_it_fixed():
+    packed, report = pack_and_report(KINDS["dynamic int8"](classic_encoder(batch=1)))
+    assert "stays fixed at 1, since DynamicQuantizeLinear" in str(report)
+    feeds = token_feeds(REAL[:1]) | {"token_type_ids": REAL[:1].astype(np.int64)}
+    assert set(product_rows(packed, feeds)) == {LENGTHS[0]}
 
 
 def test_a_wrong_rule_is_caught(monkeypatch):

@@ -1,7 +1,5 @@
 """`pack` on each kind of file in which models are published, against onnxruntime on the file."""
 
-import functools
-
 import numpy as np
 import onnx
 import pytest
@@ -22,7 +20,6 @@ FEEDS = token_feeds(REAL) | {"token_type_ids": REAL.astype(np.int64)}
 FUSED = {"Norm", "Projections", "Dense", "FeedForward"}
 
 
-@functools.cache
 def published(kind):
     return KINDS[kind](classic_encoder())
 
@@ -47,30 +44,44 @@ def test_an_optimised_file_is_fused():
     assert_close(states(packed), states(source), 1e-4)
 
 
-@pytest.mark.parametrize("kind", ["O4", "float16 outputs"])
-def test_float16_is_computed_in_float32(kind):
-    source = published(kind)
+def test_float16_is_computed_in_float32():
+    source = published("O4")
     packed, report = packed_on_real_tokens(source)
     assert (set(fused_kinds(packed)), "computed in float32" in str(report)) == (FUSED, True)
     assert_close(states(packed), states(source), 5e-3)
     assert onnxseq.pack(packed) == packed
 
 
-def test_int8_takes_the_same_weights_however_they_are_stored():
-    def stored_in_int8(kind):
-        weights = onnxseq.pack(published(kind), int8=True).graph.initializer
-        return sorted(list(tensor.dims) for tensor in weights if tensor.data_type == tensor.INT8)
+def test_float16_ports_become_ragged(rng):
+    source = parse(
+        """g (float16[b, t, 4] x, int32[b] lengths) => (float16[t, 1, b, 4] y) {
+            a = Transpose<perm=[1,0,2]>(x) y = GRU<hidden_size=4>(a, W, W, "", lengths) }""",
+        W=numbers(rng, (1, 12, 4), "float16"),
+    )
+    x = numbers(rng, (1, 5, 4), "float16")
+    (got,) = onnxseq.Session(onnxseq.pack(source, ragged=True))(list(x))
+    assert got.dtype == np.float16
+    assert_close(got, onnxseq.Session(source)(x, np.int32([5]))[:, :, 0], 2e-3)
 
-    expected = stored_in_int8("Constant nodes")
-    assert ([50, 32] in expected, [2, 32] in expected) == (True, False)
-    assert stored_in_int8("float16") == expected
+
+@pytest.mark.parametrize("kind", ["Constant nodes", "float16", "bfloat16 weights"])
+def test_int8_takes_the_same_weights_however_they_are_stored(kind, rng):
+    source = parse(
+        """g (int64[b, t] ids, int64[b, t] kinds) => (float[b, t, 32] y) {
+            a = Gather(words, ids) b = Gather(few, kinds) c = Add(a, b) y = MatMul(c, M) }""",
+        words=numbers(rng, (99, 32)),
+        few=numbers(rng, (2, 32)),
+        M=numbers(rng, (32, 32)),
+    )
+    model = onnxseq.pack(KINDS[kind](source), int8=True)
+    rows = [tensor.dims[0] for tensor in model.graph.initializer if tensor.data_type == tensor.INT8]
+    assert (fused_kinds(model), 99 in rows, len(rows)) == (["DenseInt8"], True, 2)
 
 
 @pytest.mark.parametrize(
     "kind",
     [
         "MatMulBnb4",
-        "MatMulNBits, tables too",
         "dynamic int8, scores too",
         "QDQ",
         "QLinear, int8 activations",

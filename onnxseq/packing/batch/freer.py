@@ -14,7 +14,7 @@ from onnxseq.errors import Left
 from onnxseq.graph.building import size
 from onnxseq.model.editor import drop_unused, editing, hand_out
 from onnxseq.model.finishing import finished, output_ranks
-from onnxseq.model.nodes import describe, needed
+from onnxseq.model.nodes import describe, kind, needed
 from onnxseq.model.normalise import normalised_for_later
 from onnxseq.packing.batch.rules import stack_results
 from onnxseq.packing.batch.stack import Stacks
@@ -67,6 +67,8 @@ def free_batch(source: onnx.ModelProto, cases: Cases, sample: Feeds | None) -> F
 
 def _stack(node: ir.Node, stacks: Stacks) -> None:
     try:
+        if kind(node) in ("If", "Loop", "Scan"):
+            raise Left("holds nodes that are not known to treat each row by itself")
         if may_change_rank(node, stacks.facts):
             raise Left("may give a result of another rank for other inputs")
         if any(x in stacks for x in needed(node)):

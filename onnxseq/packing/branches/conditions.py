@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterable, Sequence
 
 import onnx_ir as ir
 from onnx_ir.passes import common as passes
@@ -10,8 +11,9 @@ from onnx_ir.traversal import RecursiveGraphIterator
 
 from onnxseq.analysis.algebra import fixed
 from onnxseq.analysis.facts import Facts
-from onnxseq.graph.building import SHORTCUT, size, vector
-from onnxseq.model.editor import drop_unused, editing, take_over
+from onnxseq.graph import checks
+from onnxseq.graph.building import SHORTCUT, Op, shaped, size, vector
+from onnxseq.model.editor import drop_unused, editing
 from onnxseq.model.nodes import ancestors, attribute, behind, kind, needed, operands
 
 BRANCHES = {True: "then_branch", False: "else_branch"}
@@ -78,19 +80,37 @@ def assume(model: ir.Model, node: ir.Node, verdict: bool) -> None:
 
 
 def measure_inputs_instead(model: ir.Model, node: ir.Node, facts: Facts) -> None:
-    """Has a condition on the size of an inner value read the input that gives it that size."""
+    """Has a condition on the size of an inner value read the inputs that give it that size."""
     if not _has_steady_ranks(condition_of(node), facts):
         return
-    given = (x for x in model.graph.inputs if not x.is_initializer())
-    places = {n: (x, axis) for x in given for axis, n in enumerate(facts.shape(x) or ())}
+    places = defaultdict(list)
+    for x in (x for x in model.graph.inputs if not x.is_initializer()):
+        for axis, own in enumerate(facts.shape(x) or ()):
+            places[own].append((x, axis))
+    readers = ancestors([condition_of(node)])
     with editing(model, "condition") as op:
-        for reader in (
-            n for n in model.graph if kind(n) == "Shape" and n in ancestors([condition_of(node)])
-        ):
+        for reader in (n for n in model.graph if kind(n) == "Shape" and n in readers):
             sizes = facts.entries(reader.outputs[0])
             if sizes and all(fixed(n) is not None or n in places for n in sizes):
-                parts = (size(op, *places[n]) if fixed(n) is None else int(n) for n in sizes)
-                take_over(op, reader.outputs[0], vector(op, *parts))
+                parts = (_common_size(op, places[n]) if fixed(n) is None else int(n) for n in sizes)
+                _give_to(readers | {node}, reader.outputs[0], vector(op, *parts))
+
+
+def _common_size(op: Op, places: Sequence[tuple[ir.Value, int]]) -> ir.Value:
+    """The model broadcasts them against each other, and Facts took none of them to be 1."""
+    (first, axis), *others = places
+    common = shaped(size(op, first, axis), [1])
+    for x, own in others:
+        wrong = checks.differs(op, common, size(op, x, own))
+        expected = f"axis {own} as long as axis {axis} of {first.name}"
+        common = checks.guard(op, common, wrong, str(x.name), expected)
+    return common
+
+
+def _give_to(readers: Collection[ir.Node], old: ir.Value, new: ir.Value) -> None:
+    for node, index in list(old.uses()):
+        if node in readers:
+            node.replace_input_with(index, new)
 
 
 def _reads_contents(node: ir.Node) -> bool:
@@ -125,6 +145,7 @@ def _take_branch(node: ir.Node, verdict: bool) -> None:
     for dropped in RecursiveGraphIterator(attribute(node, BRANCHES[not verdict])):
         for index in range(len(dropped.inputs)):
             dropped.replace_input_with(index, None)
+    _forget_shapes_after(node)
     nodes, ends = list(branch), [ir.node("Identity", [y]) for y in branch.outputs]
     branch.outputs.clear()
     branch.remove(nodes)
@@ -137,6 +158,17 @@ def _take_branch(node: ir.Node, verdict: bool) -> None:
     ir.convenience.replace_nodes_and_values(
         graph, node, [node], [*nodes, *ends], node.outputs, results
     )
+
+
+def _forget_shapes_after(node: ir.Node) -> None:
+    """An exporter declares those of the branch that it took. Our operators' are their own."""
+    after = set(node.outputs)
+    for later in node.graph or ():
+        if after.intersection(needed(later)):
+            after.update(later.outputs)
+    for value in after:
+        if not any(reader.overload for reader in value.consumers()):
+            value.shape = None
 
 
 def _clean(model: ir.Model) -> None:

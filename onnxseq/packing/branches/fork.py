@@ -65,15 +65,18 @@ def _fork(
             dtype, shape = computed[str(old.name)]
             path.graph.inputs.append(new := ir.val(old.name, dtype, shape))
             old.name = f"{old.name}'"
-            old.replace_all_uses_with(new)
-            for index in (i for i, y in enumerate(path.graph.outputs) if y is old):
-                path.graph.outputs[index] = new
+            old.replace_all_uses_with(new, replace_graph_outputs=True)
         conditions.assume(path, path.graph[place], verdict)
         drop_unused(path)
         for x in [x for x in path.graph.inputs if x.name in computed]:
             if not x.uses() and not x.is_graph_output():
                 path.graph.inputs.remove(x)
         paths[verdict] = finished(path, source, [None] * len(source.graph.output))
+        for port, y in zip(paths[verdict].graph.output, path.graph.outputs, strict=True):
+            if port.type.HasField("tensor_type"):  # The declared shape may be the other branch's.
+                port.type.tensor_type.ClearField("shape")
+                if y.shape is not None:
+                    ir.serde.serialize_shape_into(port.type, y.shape)
     return Fork(describe(node), node.name, model, condition_of(node), paths, bool(computed))
 
 

@@ -17,29 +17,37 @@ from onnxseq.model.weight_store import array_of
 from onnxseq.packing.branches.conditions import BRANCHES, lineage
 from onnxseq.packing.branches.fork import Fork
 
+ByName = Mapping[str | None, ir.Value]
 _LEAST_SHARED = 256  # elements. Each branch has its own copy of a smaller weight.
 
 
 def joined(
     fork: Fork, paths: Mapping[bool, onnx.ModelProto], source: onnx.ModelProto
 ) -> onnx.ModelProto:
-    """One If, which gives every output. It uses up `fork`."""
+    """One If, which gives every output but those that come before it. It uses up `fork`."""
     model, graph = fork.head, fork.head.graph
-    results = [ir.Value(name=y.name, type=y.type) for y in graph.outputs]
-    graph.outputs.clear()
     head = lineage([fork.condition])
     known = {x.name: x for x in (*graph.inputs, *(y for node in head for y in node.outputs))}
-    branches = {BRANCHES[v]: _as_branch(ir.from_proto(paths[v]), model, known) for v in BRANCHES}
+    results = {
+        y.name: ir.Value(name=y.name, type=y.type) for y in graph.outputs if y.name not in known
+    }
+    outputs = [(known | results)[y.name] for y in graph.outputs]
+    graph.outputs.clear()
+    branches = {
+        name: _as_branch(ir.from_proto(paths[verdict]), model, known, results)
+        for verdict, name in BRANCHES.items()
+    }
     for node in [node for node in graph if node not in head]:
         for inner in (node, *_inside(node)):
             for index in range(len(inner.inputs)):
                 inner.replace_input_with(index, None)
         graph.remove(node)
-    graph.append(ir.node("If", [fork.condition], branches, outputs=results, name=fork.node_name))
-    graph.outputs.extend(results)
+    given = list(results.values())
+    graph.append(ir.node("If", [fork.condition], branches, outputs=given, name=fork.node_name))
+    graph.outputs.extend(outputs)
     RemoveUnusedNodesPass()(model)
     _share_weights(model)
-    return finished(model, source, [None] * len(results))
+    return finished(model, source, [None] * len(outputs))
 
 
 def _inside(node: ir.Node) -> list[ir.Node]:
@@ -47,11 +55,12 @@ def _inside(node: ir.Node) -> list[ir.Node]:
     return [inner for graph in graphs for inner in RecursiveGraphIterator(graph)]
 
 
-def _as_branch(path: ir.Model, model: ir.Model, known: Mapping[str | None, ir.Value]) -> ir.Graph:
-    graph = path.graph
-    for index, y in enumerate(graph.outputs):  # A branch's outputs are values of its own.
+def _as_branch(path: ir.Model, model: ir.Model, known: ByName, results: ByName) -> ir.Graph:
+    graph, own = path.graph, {y.name: y for y in path.graph.outputs}
+    graph.outputs.clear()
+    for y in map(own.__getitem__, results):  # A branch's outputs are values of its own.
         graph.append(end := ir.node("Identity", [y]))
-        graph.outputs[index] = end.outputs[0]
+        graph.outputs.extend(end.outputs)
         end.outputs[0].type = y.type
     for x in list(graph.inputs):
         x.replace_all_uses_with(known[x.name])
@@ -88,9 +97,9 @@ def _share_weights(model: ir.Model) -> None:
 
 
 def _bring_to_kernels(weight: ir.Value) -> None:
-    """onnxruntime shows a kernel only the constants of its own graph, those that it folds too.
+    """onnxruntime 1.27 shows a kernel only its own graph's constants, which this Reshape becomes.
 
-    Any other weight would be laid out again on each run.
+    The kernel would otherwise lay the weight out again on each run. 1.32 does not need it.
     """
     for node, index in list(weight.uses()):
         if node.overload and node.graph is not None and node.graph is not weight.graph:
