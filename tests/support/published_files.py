@@ -71,7 +71,7 @@ def float16(model, keep_io_types=True):
 
 def narrow_weights(model, dtype):
     """Stored in half the bytes, and cast to float32 in the graph."""
-    model, casts = copied(model), []
+    model, casts = copied(_from_opset_13(model)), []
     for tensor in model.graph.initializer:
         if tensor.data_type == TensorProto.FLOAT and len(tensor.dims) == 2:
             name, stored = tensor.name, f"{tensor.name}.stored"
@@ -110,8 +110,7 @@ def dynamic_scores(model):
 def static(model, form, op_types=("MatMul", "Gemm"), activations=None):
     from onnxruntime import quantization
 
-    if form == "QDQ" and opsets_of(model)[""] < 13:  # It had no scale for each channel.
-        model = at_our_opset(model)
+    model = _from_opset_13(model) if form == "QDQ" else model
     batches = (Cases(model).batch([9, 4, 6], seed) for seed in range(4))
 
     class Samples(quantization.CalibrationDataReader):
@@ -170,6 +169,11 @@ def constant_nodes(model):
     nodes = [helper.make_node("Constant", [], [t.name], value=t) for t in model.graph.initializer]
     del model.graph.initializer[:]
     return _starting_with(model, nodes)
+
+
+def _from_opset_13(model):
+    """It brought bfloat16, and a scale for each channel."""
+    return at_our_opset(model) if opsets_of(model)[""] < 13 else model
 
 
 def _starting_with(model, nodes):
