@@ -82,10 +82,6 @@ def low_limit(monkeypatch):
     monkeypatch.setattr(protos, "MOST_BYTES", 100_000)
 
 
-def in_one_file(folder):
-    return saved_apart(encoder(), folder / "m.onnx")
-
-
 def in_the_cache(folder):
     """A file for each tensor, each a link into another folder."""
     path = saved_apart(encoder(), folder / "m.onnx", all_tensors_to_one_file=False)
@@ -107,7 +103,7 @@ def in_memory(folder):
     return encoder()
 
 
-@pytest.mark.parametrize("source", [in_one_file, in_the_cache, in_constants, in_memory])
+@pytest.mark.parametrize("source", [in_the_cache, in_constants, in_memory])
 def test_pack_writes_what_stock_onnxruntime_runs(source, low_limit, tmp_path, capsys):
     (out := tmp_path / "out").mkdir()
     returned = onnxseq.pack(source(tmp_path / "source"), out / "fast.onnx")

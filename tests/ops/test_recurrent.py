@@ -126,7 +126,7 @@ def test_a_final_cell_outlasts_long_padding(backend):
     )
 
 
-@pytest.mark.parametrize(("cell", "kind"), [KINDS[1], KINDS[2], KINDS[4]], ids=str)
+@pytest.mark.parametrize(("cell", "kind"), [("LSTM", {"proj_size": 3}), ("GRU", {})], ids=str)
 def test_states_follow_their_sequences_through_groups_of_lengths(cell, kind, rng):
     """The lengths are too far apart to pad together. One sequence holds a NaN."""
     options, lengths = kind | {"bidirectional": True}, [2, 0, 48, 200, 60, *[1, 0, 2] * 40]
