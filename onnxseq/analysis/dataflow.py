@@ -36,7 +36,7 @@ _ORDERS: dict[str, Callable[..., Any]] = {
 }
 COMPARISONS: dict[str, Callable[..., Any]] = {**_ORDERS, "Equal": np.equal}
 _LIMITS = {*COMPARISONS, "Min", "Max", "Clip", "Div", "Mod"}
-_ARITHMETIC: dict[str, Callable[..., Any]] = {
+ARITHMETIC: dict[str, Callable[..., Any]] = {
     **COMPARISONS,
     "Not": np.logical_not,
     "And": np.logical_and,
@@ -232,10 +232,10 @@ def _evaluate(node: onnx.NodeProto, values: Values, constants: Values) -> bool:
     inputs = [values.get(x, constants.get(x)) for x in node.input]
     if not own:
         return False
-    if node.op_type in _ARITHMETIC and all(x is not None for x in inputs):
+    if node.op_type in ARITHMETIC and all(x is not None for x in inputs):
         try:
             with np.errstate(all="ignore"):
-                result = _ARITHMETIC[node.op_type](*inputs)
+                result = ARITHMETIC[node.op_type](*inputs)
         except (TypeError, ValueError):  # The node is malformed, which is for others to report.
             return False
     elif node.op_type in ("And", "Or", "Concat"):  # Another mask, or more steps, join this one.

@@ -13,6 +13,8 @@ from typing import NamedTuple
 from onnxseq.analysis.algebra import Size, fixed, product, quotient
 
 Sizes = Mapping[str, Size]  # of "B", the batch, and "T", the steps
+#: The steps without the last, and without the first, each with the position that it starts from.
+SHIFTS = {"U": 0, "V": 1}
 
 
 class Axis(NamedTuple):
@@ -55,18 +57,18 @@ def shape_of(layout: Layout, sizes: Sizes) -> list[Size]:
     return [product(a.size, *(sizes[s] for s in a.symbols if s in sizes)) for a in layout]
 
 
-def factorise(size: Size, sizes: Sizes) -> list[str | int] | None:
-    """A size as a product of the batch, the steps and a number, if it is one."""
-    for symbols in ("", "B", "T", "BT"):
-        rest = quotient(size, product(*(sizes[symbol] for symbol in symbols)))
-        if rest is not None and (count := fixed(rest)) is not None:
-            return [*symbols, *[count] * (count != 1 or not symbols)]
-    return None
+def with_shifts(sizes: Sizes) -> Sizes:
+    return {**sizes, **dict.fromkeys(SHIFTS, sizes["T"] - 1)}
+
+
+def steps_in(layout: Layout) -> str:
+    """The symbol of its steps, or none."""
+    return "".join(part for part in factors(layout) if part in ("T", *SHIFTS))  # type: ignore[misc]
 
 
 def guess(shape: Sequence[Size], sizes: Sizes) -> Layout | None:
     """The layout of a tensor that has one axis of each size, and no other that varies."""
-    names = {size: name for name, size in sizes.items()}
+    names = {size: name for name, size in sizes.items() if name not in SHIFTS}
     layout = tuple(Axis(names[n]) if n in names else Axis("", fixed(n) or 0) for n in shape)
     clear = layout.count(BATCH) == layout.count(STEPS) == 1
     return layout if clear and all(axis.size for axis in layout) else None
@@ -95,6 +97,24 @@ def reshaped(layout: Layout, shape: Sequence[Size], sizes: Sizes) -> Layout | No
             queue[:1] = [queue[0] // size] * (queue[0] > size)
         axes.append(Axis(symbols, size))
     return None if queue else tuple(axes)
+
+
+def before_transpose(layout: Layout, perm: Sequence[int] | None) -> Layout | None:
+    """The layout of a Transpose's input, unless it changes the order of the features."""
+    order = list(range(len(layout))[::-1] if perm is None else perm)
+    moved = [source for source, axis in zip(order, layout, strict=True) if axis.size > 1]
+    return tuple(layout[order.index(i)] for i in sorted(order)) if moved == sorted(moved) else None
+
+
+def renamed(layout: Layout, old: str, new: str) -> Layout:
+    return tuple(Axis(axis.symbols.replace(old, new), axis.size) for axis in layout)
+
+
+def of_operand(shape: Sequence[Size], result: Layout, sizes: Sizes) -> Layout | None:
+    """The layout of a tensor that broadcasts to `result`, with as many axes as it has."""
+    if (layout := broadcast(shape, result, sizes)) is None:
+        return None
+    return tuple(a if factors((a,)) else Axis() for a in layout[len(layout) - len(shape) :])
 
 
 def broadcast(shape: Sequence[Size], layout: Layout, sizes: Sizes) -> Layout | None:

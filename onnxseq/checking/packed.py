@@ -95,6 +95,10 @@ def _real(entry: Zeroed, case: Case, got: Results, shape: tuple[int, ...]) -> np
         return np.zeros(shape, bool)
     batch, steps = _grid(entry.layout, shape, case, entry, got)
     marked = [role.real(case.feeds[role.port.name], steps) for role in entry.markers]
+    if entry.has_cache:
+        marked = [
+            np.pad(x, [(0, 0), (steps, 0)], constant_values=True)[:, x.shape[1] :] for x in marked
+        ]
     if any(flags.shape != (batch, steps) for flags in marked):
         return np.ones(shape, bool)
     return _spread_over(np.any(marked or [got[entry.flags]], axis=0), entry.layout).reshape(shape)

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Mapping, Sequence
 
 import onnx_ir as ir
 
-from onnxseq.analysis.layout import Layout, factors, features
+from onnxseq.analysis.layout import SHIFTS, Layout, factors, features, steps_in
 from onnxseq.graph.building import (
     INT64,
     Op,
@@ -34,23 +35,16 @@ class Frame:
         symbol: str,
     ) -> None:
         self.op, self.sizes, self.real, self.kept, self.symbol = op, sizes, real, kept, symbol
-        batch, steps = sizes["B"], sizes["T"]
         flags = op.Cast(kept, to=INT64)
         self.lengths = _integers(lengths or op.ReduceSum(flags, [1], keepdims=0), None)
         # Not Compress, whose rank OpenVINO loses.
-        flat = op.Squeeze(op.NonZero(op.Reshape(kept, [-1])), [0])
-        owners = op.Div(_integers(flat, symbol), op.Max(steps, 1))
-        self.positions = _integers(op.Sub(flat, op.Mul(owners, steps)), symbol)
-        time_major = op.Add(op.Mul(self.positions, batch), owners)
-        by_order = {"BT": flat, "TB": time_major, "B": owners, "T": self.positions}
-        self._flat = flat
-        self._indices = {
-            order: _integers(op.Unsqueeze(index, [0]), 1, symbol)
-            for order, index in by_order.items()
-        }
+        self._flat = _integers(op.Squeeze(op.NonZero(op.Reshape(kept, [-1])), [0]), symbol)
+        self.owners = _integers(op.Div(self._flat, op.Max(sizes["T"], 1)), symbol)
+        self.positions = _integers(op.Sub(self._flat, op.Mul(self.owners, sizes["T"])), symbol)
         before = op.CumSum(op.Reshape(flags, [-1]), 0, exclusive=1)
         self._slots = _integers(op.Reshape(before, op.Shape(kept), allowzero=1), None, None)
         self._reshaped: dict[ir.Value, ir.Value] = {}
+        self._indices = functools.cache(self._new_indices)
 
     def declare(self, x: ir.Value, layout: Layout, dtype: ir.DataType | None) -> ir.Value:
         x.dtype = dtype  # type: ignore[assignment]
@@ -66,10 +60,6 @@ class Frame:
         y.type, y.shape, self._reshaped[y] = x.type, shape, x
         return y
 
-    def shape(self, parts: Sequence[Sequence[str | int]]) -> ir.Value:
-        """A shape, given the factors of each axis."""
-        return shape_from(self.op, self.sizes, parts)
-
     def enter(self, x: ir.Value, layout: Layout) -> ir.Value:
         op, parts, dtype = self.op, factors(layout), dtype_of(x)
         order = "".join(part for part in parts if isinstance(part, str))
@@ -78,14 +68,19 @@ class Frame:
         if (perm := _symbols_first(parts)) != sorted(perm):
             x = op.Transpose(self._as(x, [[part] for part in parts]), perm=perm)
         rows = self._as(x, [order, *([size] for size in features(layout))])
-        return self.declare(op.Gather(rows, self._indices[order]), layout, dtype)
+        if steps_in(layout) in SHIFTS:
+            rows.dtype = dtype
+            return self.declare(take_or_zero(op, rows, self._indices(order)), layout, dtype)
+        return self.declare(op.Gather(rows, self._indices(order)), layout, dtype)
 
     def leave(self, x: ir.Value, layout: Layout, where: ir.Value) -> ir.Value:
         """The padded tensor, with zeros wherever `where` is false."""
         op, parts = self.op, factors(layout)
         sizes = [part for part in parts if isinstance(part, int)]
         slots = op.Where(where, self._slots, -1)
-        slots = slots if parts.index("B") < parts.index("T") else op.Transpose(slots)
+        if (steps := steps_in(layout)) in SHIFTS:
+            slots = op.Slice(slots, [SHIFTS[steps]], op.Add(self.sizes[steps], SHIFTS[steps]), [1])
+        slots = slots if parts.index("B") < parts.index(steps) else op.Transpose(slots)
         zeros = full(op, vector(op, 1, *sizes), 0, dtype_of(x))
         y = op.Gather(op.Concat(self.reshape(x, sizes, ()), zeros, axis=0), slots)
         if (perm := _symbols_first(parts)) != sorted(perm):
@@ -94,20 +89,36 @@ class Frame:
             return y
         return self._as(y, [factors((axis,)) for axis in layout])
 
-    def pick(self, x: ir.Value, position: ir.Value) -> ir.Value:
-        """One position of each sequence, which must have been kept, as `[batch, ...]`."""
+    def pick(self, x: ir.Value, chosen: ir.Value) -> ir.Value:
+        """Positions that were kept, by their numbers in `[batch * steps]`."""
         assert x.shape is not None and rank(x) >= 2
         rows = self.reshape(x, [size for size in x.shape[2:] if isinstance(size, int)], ())
-        return self.op.Gather(rows, self.op.Gather(self._slots, position, axis=1))
+        return self.op.Gather(rows, self.op.Gather(self.op.Reshape(self._slots, [-1]), chosen))
+
+    def at_kept(self, x: ir.Value) -> ir.Value:
+        """Of `[batch, steps]`."""
+        y = self.op.Gather(self.op.Reshape(x, [-1]), self._flat)
+        y.dtype = x.dtype
+        return shaped(y, [self.symbol])  # type: ignore[list-item]
 
     def part(self, flags: ir.Value) -> Part:
         """Those of the kept positions that `flags`, `bool[batch, steps]`, selects."""
-        return Part(self.op, self.op.Gather(self.op.Reshape(flags, [-1]), self._flat))
+        return Part(self.op, self.at_kept(flags))
+
+    def _new_indices(self, order: str) -> ir.Value:
+        """Of each kept position in those axes as one, or -1 if a shift has dropped it."""
+        op, shift = self.op, SHIFTS.get(steps := order.replace("B", ""))
+        places = self.positions if shift is None else op.Sub(self.positions, shift)
+        first, *second = (self.owners if symbol == "B" else places for symbol in order)
+        index = op.Add(op.Mul(first, self.sizes[order[1]]), *second) if second else first
+        if shift is not None:
+            index = op.Where(
+                op.And(op.GreaterOrEqual(places, 0), op.Less(places, self.sizes[steps])), index, -1
+            )
+        return _integers(op.Unsqueeze(index, [0]), 1, self.symbol)
 
     def _as(self, x: ir.Value, parts: Sequence[Sequence[str | int]]) -> ir.Value:
-        y = self.op.Reshape(x, self.shape(parts), allowzero=1)
-        known = [p[0] if len(p) == 1 and isinstance(p[0], int) else None if p else 1 for p in parts]
-        return shaped(y, known)
+        return reshaped(self.op, x, self.sizes, parts)
 
 
 class Part:
@@ -125,16 +136,37 @@ class Part:
         return take_or_zero(self.op, y, self._slots)
 
 
-def shape_from(
-    op: Op, sizes: Mapping[str, ir.Value], parts: Sequence[Sequence[str | int]]
+def reshaped(
+    op: Op, x: ir.Value, sizes: Mapping[str, ir.Value], parts: Sequence[Sequence[str | int]]
 ) -> ir.Value:
+    """`parts` are the factors of each axis."""
     axes: list[ir.Value | int] = []
     for first, *others in (axis or [1] for axis in parts):
         size = sizes[first] if isinstance(first, str) else first
         for other in others:
-            size = op.Mul(size, sizes[other] if isinstance(other, str) else other)
+            factor = sizes[other] if isinstance(other, str) else other
+            size = (
+                size * factor
+                if isinstance(size, int) and isinstance(factor, int)
+                else op.Mul(size, factor)
+            )
         axes.append(size)
-    return vector(op, *axes)
+    y = op.Reshape(x, vector(op, *axes), allowzero=1)
+    y.type = x.type
+    return shaped(y, [size if isinstance(size, int) else None for size in axes])
+
+
+def arranged(
+    op: Op, x: ir.Value, layout: Layout, sizes: Mapping[str, ir.Value], order: Sequence[str]
+) -> ir.Value:
+    """With an axis for each symbol of `order`, where "" is all features, and 1 for one it lacks."""
+    parts = factors(layout)
+    groups = [
+        [i for i, p in enumerate(parts) if (p if isinstance(p, str) else "") == s] for s in order
+    ]
+    if (perm := [place for group in groups for place in group]) != sorted(perm):
+        x = op.Transpose(reshaped(op, x, sizes, [[part] for part in parts]), perm=perm)
+    return reshaped(op, x, sizes, [[parts[place] for place in group] for group in groups])
 
 
 def _symbols_first(parts: Sequence[str | int]) -> list[int]:

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
+import itertools
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-import numpy as np
 import onnx
 import onnx_ir as ir
 from onnx_ir.passes import common as passes
@@ -17,20 +17,24 @@ from onnx_ir.traversal import RecursiveGraphIterator
 from onnxseq.analysis.cases import Cases
 from onnxseq.analysis.facts import Facts
 from onnxseq.analysis.layout import Layout
-from onnxseq.analysis.padding import find_markers, real_in_run
 from onnxseq.analysis.roles import Role
 from onnxseq.errors import Left
 from onnxseq.graph.definition import find
 from onnxseq.model.editor import drop_unused, editing, take_over
 from onnxseq.model.finishing import STEPS_SYMBOL, finished, output_ranks
-from onnxseq.model.nodes import RESHAPES, describe, kind
+from onnxseq.model.nodes import RESHAPES, describe, kind, operands
 from onnxseq.model.normalise import is_emitted, normalised
 from onnxseq.model.protos import walk
+from onnxseq.ops.dense import Block
+from onnxseq.packing.attention import Keys
 from onnxseq.packing.match import fused_attention, quantised_scores, recurrent, spelled_attention
+from onnxseq.packing.match.assembly import Assembly
 from onnxseq.packing.match.attention import FoundAttention
+from onnxseq.packing.match.padding import Padding, Paddings, Seed
 from onnxseq.packing.match.recurrent import FoundRecurrence
-from onnxseq.packing.match.region import Padding, Region
+from onnxseq.packing.match.region import Region
 from onnxseq.packing.match.sorting import needless_sorts
+from onnxseq.packing.measures import Origins
 from onnxseq.packing.rewrite import Rewriter, run_whole_rows
 from onnxseq.runtime.feeds import Feeds
 
@@ -45,6 +49,7 @@ class Zeroed(NamedTuple):
     layout: Layout
     markers: Sequence[Role]
     flags: str  # the value that says which positions are real, for when no input does
+    has_cache: bool = False  # Then its steps and the markers' end together, but may start apart.
 
 
 @dataclass
@@ -76,7 +81,9 @@ def pack_model(source: onnx.ModelProto, cases: Cases, sample: Feeds | None = Non
 def _stays_a_call(function: ir.Function) -> bool:
     """A fused float32 block is packed as its body, and then fused again."""
     definition = find(function.domain, function.name, {})
-    return is_emitted(function) and not (definition and definition.trains_by_body)
+    return is_emitted(function) and not (
+        definition and issubclass(definition, Block) and definition.trains_by_body
+    )
 
 
 class _Packer:
@@ -85,7 +92,8 @@ class _Packer:
         self.probes = lambda: cases.probes(sample)
         by_name = {role.port.name: role for role in cases.roles}
         self.roles = {x: by_name[x.name] for x in self.graph.inputs if x.name in by_name}
-        self.zeroed: dict[str, tuple[Layout, Sequence[Role], ir.Value]] = {}
+        self.zeroed: dict[str, tuple[Layout, Sequence[Role], ir.Value, bool]] = {}
+        self.keys: dict[ir.Node, Keys] = {}
 
     def run(self) -> None:
         passes.CommonSubexpressionEliminationPass()(self.model)
@@ -101,11 +109,11 @@ class _Packer:
             drop_unused(self.model)
             facts = Facts(self.model, self.probes())
         found = list(self._found([node for node in candidates if node.graph], facts))
-        paddings = self._paddings(found, facts)
-        for number, padding in enumerate(paddings):
-            self._pack(Region(self.graph, facts, padding), f"{STEPS_SYMBOL}{number}")
-            later = (x for other in paddings[number + 1 :] for x in other.givers)
-            drop_unused(self.model, keep=map(facts.current, later))
+        paddings = Paddings(facts, self.roles)
+        for seed in sorted(found, key=_rank):
+            with self._or_leave(_first_node(seed)):
+                paddings.add(seed)
+        self._pack_all(paddings.in_order(), facts)
         with editing(self.model, "pack") as op:
             for entry in found:
                 if isinstance(entry, FoundRecurrence) and entry.lengths is None:
@@ -129,18 +137,18 @@ class _Packer:
                     raise Left(INSIDE_A_SUBGRAPH)
         return candidates
 
-    def _found(
-        self, candidates: Sequence[ir.Node], facts: Facts
-    ) -> Iterator[FoundAttention | FoundRecurrence]:
+    def _found(self, candidates: Sequence[ir.Node], facts: Facts) -> Iterator[Seed]:
+        assembly = Assembly(facts)
         for node in candidates:
-            matcher = spelled_attention if kind(node) == "Softmax" else fused_attention
             with self._or_leave(node):
-                if kind(node) == "Softmax" and (kept := quantised_scores.find(node, facts)):
+                if kind(node) not in _ATTENTION:
+                    yield recurrent.find(node, facts)
+                elif kind(node) != "Softmax":
+                    yield fused_attention.find(node, assembly)
+                elif kept := quantised_scores.find(node, assembly):
                     self.result.left.append((describe(node), quantised_scores.WHY))
                     yield kept
-                elif found := (matcher if kind(node) in _ATTENTION else recurrent).find(
-                    node, facts
-                ):
+                elif found := spelled_attention.find(node, assembly):
                     yield found
 
     @contextmanager
@@ -150,64 +158,58 @@ class _Packer:
         except Left as reason:
             self.result.left.append((describe(node), str(reason)))
 
-    def _paddings(
-        self, found: Sequence[FoundAttention | FoundRecurrence], facts: Facts
-    ) -> list[Padding]:
-        """Seeds share one if the same markers, or the same lengths, speak of the same steps."""
-        groups: dict[object, Padding] = {}
-        for seed in sorted(found, key=lambda seed: isinstance(seed, FoundRecurrence)):
-            seed.sizes = sizes = {name: facts.algebra.simplest(n) for name, n in seed.sizes.items()}
-            with self._or_leave([*seed.covers, seed.node][0]):
-                if isinstance(seed, FoundAttention):
-                    padding = self._by_mask(seed, facts)
-                elif seed.lengths is not None:
-                    padding = self._by_lengths(seed, seed.lengths, facts)
-                else:
-                    continue
-                lengths = getattr(seed, "lengths", None)
-                key = (lengths, *padding.markers, *sizes.values())
-                groups.setdefault(key, padding).seeds.append(seed)
-        return list(groups.values())
+    def _pack_all(self, pending: list[Padding], facts: Facts) -> None:
+        for number in itertools.count():
+            if not pending:
+                return
+            region = Region(self.graph, facts, padding := pending.pop(0))
+            reasons = self._pack(region, f"{STEPS_SYMBOL}{number}")
+            # Packed keys are still worth reading, for all the queries.
+            again = [seed for seed in reasons if seed.node in self.keys and not padding.is_whole]
+            pending[:0] = [Padding(padding.sizes, seeds=again)] * bool(again)
+            self.result.left += [
+                (describe(_first_node(seed)), why) for seed, why in reasons.items()
+            ]
+            later = [x for other in pending for x in other.values]
+            drop_unused(
+                self.model, keep=[*map(facts.current, later), *itertools.chain(*self.keys.values())]
+            )
 
-    def _by_mask(self, seed: FoundAttention, facts: Facts) -> Padding:
-        sources = frozenset().union(*(facts.sources(term.value) for term in seed.terms))
-        ignored = seed.ignored_in_run(facts)
-        markers = find_markers(self.roles, facts, seed.sizes, sources, ignored)
-        real = real_in_run(markers, facts, seed.sizes)
-        if not markers or not (real | ignored).all():
-            raise Left("its mask does not shut out the padding that an input marks")
-        return Padding(seed.sizes, markers, real)
-
-    def _by_lengths(self, seed: FoundRecurrence, lengths: ir.Value, facts: Facts) -> Padding:
-        counts, steps = facts.observed(lengths), np.arange(facts.seen(seed.sizes["T"]))
-        ignored = None if counts is None else steps >= counts[:, np.newaxis]
-        markers = find_markers(self.roles, facts, seed.sizes, facts.sources(lengths), ignored)
-        real = real_in_run(markers, facts, seed.sizes)
-        return Padding(seed.sizes, markers, None if ignored is None else real | ~ignored)
-
-    def _pack(self, region: Region, symbol: str) -> None:
-        result, padding = self.result, region.padding
-        restated = region.shapes_to_restate()
-        is_circular = any(node in region.pinned and None in parts for node, parts in restated)
+    def _pack(self, region: Region, symbol: str) -> dict[Seed, str]:
+        """Returns why each seed that it leaves is left."""
+        origins, padding, reasons = Origins(region), region.padding, {}
+        sizes = [size for found in padding.attentions for size in found.grid]
+        for node, own in region.shapes_to_restate():
+            is_late = node in region.pinned and region.waits_for_packing(operands(node, 1)[0])
+            sizes += own * is_late
+        is_circular = not all(map(origins.has, [*padding.sizes.values(), *sizes]))
         for seed in padding.seeds:
-            reason = "its mask takes its size from a later layer" if is_circular else None
             if seed.node not in region.members:
                 cause = region.exposed.get(seed.node.outputs[0])
-                reason = "its padded positions reach a result"
-                reason += f" through {describe(cause)}" if cause else ""
-            if reason:
-                result.left.append((describe([*seed.covers, seed.node][0]), reason))
-        if is_circular or not region.members:
-            return
-        with editing(self.model, "pack") as op:
-            rewriter = Rewriter(op, region, symbol)
-            rewriter.run()
-        markers = list(padding.markers.values())
-        self.zeroed |= {y: (at, markers, rewriter.frame.real) for y, at in rewriter.zeroed.items()}
+                through = f" through {describe(cause)}" if cause else ""
+                reasons[seed] = f"its padded positions reach a result{through}"
+            elif is_circular:
+                reasons[seed] = "its mask takes its size from a later layer"
+        if region.members and not is_circular:
+            with editing(self.model, "pack") as op:
+                rewriter = Rewriter(op, region, origins, symbol, self.keys)
+                rewriter.run()
+            self._note(region, rewriter)
+        return reasons
+
+    def _note(self, region: Region, rewriter: Rewriter) -> None:
+        result, padding = self.result, region.padding
+        markers, has_cache = (
+            list(padding.markers.values()),
+            any(found.caches for found in padding.attentions),
+        )
+        self.zeroed |= {
+            y: (at, markers, rewriter.frame.real, has_cache) for y, at in rewriter.zeroed.items()
+        }
         result.markers |= {role.port.name: role for role in markers}
         result.with_steps |= {str(x.name) for x in self.graph.inputs if x in region.layouts}
         result.packed.update(
-            "Attention" if member.covers else node.op_type
+            "Attention" if isinstance(member, FoundAttention) else node.op_type
             for node, member in region.members.items()
             if kind(node) not in (*RESHAPES, "Transpose")
             and not isinstance(member, quantised_scores.QuantisedScores)
@@ -215,5 +217,13 @@ class _Packer:
 
     def _finish(self, ranks: Sequence[int | None]) -> None:
         self.result.model = finished(self.model, self.result.model, ranks)
-        for name, (layout, markers, real) in self.zeroed.items():
-            self.result.zeroed[name] = Zeroed(layout, markers, str(real.name))
+        for name, (layout, markers, real, has_cache) in self.zeroed.items():
+            self.result.zeroed[name] = Zeroed(layout, markers, str(real.name), has_cache)
+
+
+def _rank(seed: Seed) -> int:
+    return 2 if isinstance(seed, FoundRecurrence) else bool(seed.crossed)
+
+
+def _first_node(seed: Seed) -> ir.Node:
+    return [*seed.covers, seed.node][0]

@@ -6,39 +6,36 @@ They read the model's own masks, so a position that matters is computed whatever
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 
-import numpy as np
 import onnx_ir as ir
 
 from onnxseq.analysis import layout as layouts
-from onnxseq.analysis.dataflow import SHUT
-from onnxseq.analysis.layout import BATCH, STEPS
+from onnxseq.analysis.layout import SHIFTS, factors, steps_in
 from onnxseq.analysis.padding import as_flags, real_in_graph, within
 from onnxseq.analysis.roles import LENGTHS
 from onnxseq.graph import checks
-from onnxseq.graph.building import BOOL, FLOAT, INT64, Op, constant, count_to, rank, vector
-from onnxseq.model.nodes import behind, operands
-from onnxseq.packing.frame import Frame
-from onnxseq.packing.match.attention import LOWEST, Term
-from onnxseq.packing.match.region import Region, Wipe
-
-_OPEN = SHUT / 2  # A query sees no shut key if it has one with a bias above this.
+from onnxseq.graph.building import BOOL, FLOAT, INT64, TO_THE_END, Op, count_to, full, vector
+from onnxseq.model.editor import copy_of
+from onnxseq.model.nodes import behind
+from onnxseq.packing.frame import Frame, arranged, reshaped
+from onnxseq.packing.masks import Masks
+from onnxseq.packing.match.attention import FoundAttention
+from onnxseq.packing.match.masking import Masking
+from onnxseq.packing.match.picks import Pick
+from onnxseq.packing.match.region import Region
+from onnxseq.packing.match.wipes import Wipe
+from onnxseq.packing.measures import Measures
 
 
 class Positions:
-    def __init__(self, op: Op, region: Region, sizes: Mapping[str, ir.Value]) -> None:
-        self.op, self.region, self.facts, self.sizes = op, region, region.facts, sizes
-        self._biases: dict[tuple[Term, ...], ir.Value] = {}
-
-    def bias(self, terms: tuple[Term, ...]) -> ir.Value:
-        """`float32[batch or 1, heads or 1, steps or 1, steps]`. Layers with one mask share it."""
-        if terms not in self._biases:
-            before = self.bias(terms[:-1]) if terms[:-1] else None
-            self._biases[terms] = bias = self._apply(terms[-1], before)
-            known = [n if isinstance(n, int) else None for n in bias.shape or [None] * 4]
-            bias.dtype, bias.shape = FLOAT, ir.Shape(known)
-        return self._biases[terms]
+    def __init__(self, op: Op, region: Region, measure: Measures) -> None:
+        self.op, self.region, self.facts, self.measure = op, region, region.facts, measure
+        self.sizes = {name: measure(size) for name, size in region.padding.sizes.items()}
+        self.sizes |= dict.fromkeys(SHIFTS, op.Max(op.Sub(self.sizes["T"], 1), 0))
+        self.masks = functools.cache(lambda grid: Masks(op, self.facts, measure, grid))
+        #: For each pick, the numbers in `[batch * steps]` of what it takes.
+        self.chosen = {pick.node: self._chosen(pick) for pick in region.picks}
 
     def for_recurrences(self, lengths: ir.Value, symbol: str) -> Frame:
         op, own = self.op, within(self.op, lengths, self.sizes["T"])
@@ -46,87 +43,86 @@ class Positions:
         kept = self._any([real, *map(self._unhidden, self.region.wipes)])
         return Frame(op, self.sizes, real, kept, lengths if kept is own else None, symbol)
 
-    def for_attention(self, masks: Sequence[tuple[Term, ...]], symbol: str) -> Frame:
+    def for_attention(self, symbol: str) -> Frame:
         """A position that the model picks out, as a pooler does the first, is computed if masked.
 
         A query with every key shut spreads its weight over the padding, so its row is kept whole.
         """
-        op, region, steps = self.op, self.region, self.sizes["T"]
-        best = {terms: op.ReduceMax(self.bias(terms), [1, 2], keepdims=0) for terms in masks}
-        # Not Greater, since a NaN spoils its row in the source too.
-        seen = [op.Not(op.LessOrEqual(bias, SHUT)) for bias in best.values()]
-        real = self._any([*seen, *self._marked()])
-        real = as_flags(op.Expand(real, vector(op, self.sizes["B"], steps)))
-        wanted = [real, *map(self._unhidden, region.wipes)]
-        for node in region.graph:
-            if region.is_pick(node) and operands(node, 1)[0].producer() in region.members:
-                position = op.Cast(self.facts.view(op, operands(node, 2)[1]), to=INT64)
-                wanted.append(op.Equal(count_to(op, steps), op.Mod(position, op.Max(steps, 1))))
+        op, region, grid = self.op, self.region, vector(self.op, self.sizes["B"], self.sizes["T"])
+        members = (m for m in region.members.values() if isinstance(m, FoundAttention))
+        maskings = dict.fromkeys(found.masking for found in members if not found.crossed)
+        seen = [self._own_steps(self.masks(m.grid).seen(m), m.grid.past) for m in maskings]
+        everything = [full(op, grid, True, BOOL)] * region.padding.is_whole
+        real = as_flags(op.Expand(self._any([*everything, *seen, *self._marked()]), grid))
+        wanted = [
+            real,
+            *map(self._unhidden, region.wipes),
+            *map(self._flags_at, self.chosen.values()),
+        ]
+        wanted += map(
+            self.keys_for, dict.fromkeys(found.masking for found in region.padding.readers)
+        )
         kept = self._any(wanted)
-        blind = op.And(kept, self._any([self._blind(terms, kept) for terms in masks]))
-        rows = op.Cast(op.ReduceMax(op.Cast(blind, to=FLOAT), [1]), to=BOOL)
-        return Frame(op, self.sizes, real, self._any([kept, rows]), None, symbol)
+        rows = [self.masks(m.grid).blind_rows(m, kept) for m in maskings]
+        return Frame(op, self.sizes, real, self._any([kept, *rows]), None, symbol)
+
+    def keys_for(self, masking: Masking, asking: ir.Value | None = None) -> ir.Value:
+        """`bool[batch, keys]`: those that the queries, or the ones that are `asking`, need."""
+        masks = self.masks(masking.grid)
+        return self._any([masks.seen(masking), masks.blind_rows(masking, asking)])
 
     def _any(self, flags: Sequence[ir.Value]) -> ir.Value:
         return as_flags(functools.reduce(self.op.Or, flags))
 
-    def _apply(self, term: Term, before: ir.Value | None) -> ir.Value:
-        op, (how, value, fill) = self.op, term
-        x, zero = self.facts.view(op, value), constant(op, 0, FLOAT)
-        if how == "clamp":
-            return op.Max(before, constant(op, fill, FLOAT))
-        if how in ("key mask", "lengths"):
-            is_open = op.Greater(op.Cast(x, to=INT64), 0)
-            is_open = is_open if how == "key mask" else within(op, x, self.sizes["T"])
-            x = op.Where(op.Unsqueeze(is_open, [1, 2]), zero, constant(op, fill, FLOAT))
-        elif rank(x) < 4:
-            x = op.Unsqueeze(x, list(range(4 - rank(x))))
-        if how.startswith("fill"):
-            # Scores that were all replaced tie, as they do once the lowest float is added.
-            choices = [constant(op, min(fill, LOWEST), FLOAT), before or zero]
-            return op.Where(x, *(choices if how == "fill if" else choices[::-1]))
-        return x if before is None else op.Add(before, x)
+    def _own_steps(self, flags: ir.Value, past: object) -> ir.Value:
+        return self.op.Slice(flags, self.measure(past), [TO_THE_END], [1]) if past else flags
 
-    def _blind(self, terms: tuple[Term, ...], kept: ir.Value) -> ir.Value:
-        """The queries that have no open key in some head."""
-        op = self.op
-        best = op.ReduceMin(op.ReduceMax(self.bias(terms), [3], keepdims=0), [1], keepdims=0)
-        blind = op.Less(best, _OPEN)
-        mild = [t.how.startswith("fill") and t.fill > LOWEST for t in terms]
-        if len({(term.how, term.fill) for term in terms[np.argmax(mild) :]}) > 1 and any(mild):
-            # Such a query weighs replaced scores against others, which no bias can express.
-            expected = "an open key for each query that is not padding"
-            zeros = checks.zeros_unless(op, op.And(blind, kept), "Attention", expected)
-            return op.Cast(zeros, to=BOOL)
-        return blind
+    def _chosen(self, pick: Pick) -> ir.Value:
+        op, sizes = self.op, self.sizes
+        numbers = reshaped(op, count_to(op, op.Mul(sizes["B"], sizes["T"])), sizes, ["B", "T"])
+        numbers = numbers if factors(pick.leading)[0] == "B" else op.Transpose(numbers)
+        spare = len(self.facts.dims(pick.node.inputs[0])) - len(pick.leading)  # type: ignore[arg-type]
+        numbers = reshaped(
+            op, numbers, sizes, [*(axis.symbols for axis in pick.leading), *[""] * spare]
+        )
+        others = [x and self.facts.current(x) for x in pick.others]
+        [chosen] = copy_of(op, pick.node, [numbers, *others])
+        return op.Reshape(chosen, op.Shape(chosen, end=-spare), allowzero=1) if spare else chosen
+
+    def _flags_at(self, chosen: ir.Value) -> ir.Value:
+        op, sizes, places = self.op, self.sizes, self.op.Reshape(chosen, [-1])
+        zeros = full(op, op.Mul(sizes["B"], sizes["T"]), 0, INT64)
+        marks = op.ScatterElements(zeros, places, full(op, op.Shape(places), 1, INT64))
+        return op.Cast(reshaped(op, marks, sizes, ["B", "T"]), to=BOOL)
 
     def _marked(self) -> Iterator[ir.Value]:
         """The positions that the caller does not mark as padding."""
         op, padding, facts = self.op, self.region.padding, self.facts
         lengths = padding.lengths and behind(padding.lengths, "Cast", "Identity")
+        sizes = [padding.sizes["B"], padding.marked_steps or padding.sizes["T"]]
         for x, role in padding.markers.items():
             if x is lengths:
                 continue
-            real = real_in_graph(op, role, facts.view(op, x), self.sizes["T"])
+            real = real_in_graph(op, role, facts.view(op, x), self.measure(sizes[1]))
             axes = (0,) if role.kind == LENGTHS else role.grid
-            if [facts.dims(x)[axis] for axis in axes] != list(padding.sizes.values())[: len(axes)]:
+            if [facts.dims(x)[axis] for axis in axes] != sizes[: len(axes)]:
                 # The model may cut or extend the steps. Then the marker says nothing about them.
-                grid, own = vector(op, *self.sizes.values()), op.Shape(real)
+                grid, own = self.measure.shape(sizes), op.Shape(real)
                 fitted = op.Pad(op.Cast(real, to=FLOAT), vector(op, 0, 0, op.Sub(grid, own)))
                 real = op.Or(op.Cast(fitted, to=BOOL), checks.differs(op, grid, own))
-            yield real
+            yield self._own_steps(real, sizes[1] - padding.sizes["T"])
 
     def _unhidden(self, wipe: Wipe) -> ir.Value:
         op, facts, (mask, layout, hiding) = self.op, self.facts, wipe
         smaller = behind(behind(mask, "Cast"), "Expand") if not hiding else behind(mask, "Expand")
-        sizes = self.region.padding.sizes
-        read = layouts.broadcast(facts.shape(smaller) or [], layout, sizes) or ()
-        if BATCH in read and STEPS in read:
+        read = layouts.broadcast(facts.shape(smaller) or [], layout, self.region.sizes) or ()
+        if "B" in factors(read) and steps_in(read):
             mask, layout = smaller, read
-        layout = layout[-len(facts.dims(mask)) :]
-        shown = op.Cast(facts.view(op, mask), to=BOOL)
-        shown = op.Cast(op.Not(shown) if hiding else shown, to=FLOAT)
-        if others := [i for i, axis in enumerate(layout) if axis not in (BATCH, STEPS)]:
-            shown = op.ReduceMax(shown, others, keepdims=0)
-        shown = op.Cast(shown, to=BOOL)
-        return shown if layout.index(BATCH) < layout.index(STEPS) else op.Transpose(shown)
+        x, steps = facts.view(op, mask), steps_in(layout)
+        shown = op.Not(op.Equal(op.Cast(x, to=INT64), hiding)) if hiding else op.Cast(x, to=BOOL)
+        shown = arranged(op, op.Cast(shown, to=FLOAT), layout, self.sizes, ("B", steps, ""))
+        shown = op.ReduceMax(shown, [2], keepdims=0)
+        if steps in SHIFTS:
+            more = op.Sub(self.sizes["T"], self.sizes[steps])
+            shown = op.Pad(shown, op.Mul(more, [0, SHIFTS[steps], 0, 1 - SHIFTS[steps]]))
+        return op.Cast(shown, to=BOOL)

@@ -5,43 +5,47 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 
+import numpy as np
 import onnx_ir as ir
 
-from onnxseq.analysis.algebra import Size
 from onnxseq.analysis.facts import Facts
 from onnxseq.analysis.layout import Layout, features
 from onnxseq.analysis.padding import within
-from onnxseq.graph.building import FLOAT, INT64, Op, constant, size
+from onnxseq.graph.building import FLOAT, INT64, Op, constant
 from onnxseq.graph.emit import emit
 from onnxseq.model.editor import copy_of, hand_out
-from onnxseq.model.nodes import is_used, kind, operands
-from onnxseq.ops.attention import Attention
+from onnxseq.model.nodes import attribute, is_used, kind, operands
+from onnxseq.ops.attention import Rotary
 from onnxseq.ops.rnn import standard
-from onnxseq.packing.frame import shape_from
+from onnxseq.packing.attention import AttentionBuilder, Keys, keys_of
 from onnxseq.packing.match.attention import FoundAttention
-from onnxseq.packing.match.packable import Copy, Packable, View
+from onnxseq.packing.match.packable import Copy, Packable, Rotation, View
 from onnxseq.packing.match.quantised_scores import QuantisedScores
 from onnxseq.packing.match.recurrent import FoundRecurrence
 from onnxseq.packing.match.region import Region
+from onnxseq.packing.measures import Measures, Origins
 from onnxseq.packing.positions import Positions
 
 
 class Rewriter:
-    def __init__(self, op: Op, region: Region, symbol: str) -> None:
-        self.op, self.region, self.facts = op, region, region.facts
+    """`keys` are those that regions have packed for attentions whose queries are another's."""
+
+    def __init__(
+        self, op: Op, region: Region, origins: Origins, symbol: str, keys: dict[ir.Node, Keys]
+    ) -> None:
+        self.op, self.region, self.facts, self.keys = op, region, region.facts, keys
         self.packed: dict[ir.Value, ir.Value] = {}
-        #: The outputs that have steps and now hold zeros at the padding, with their layouts.
-        self.zeroed: dict[str, Layout] = {}
-        padding = region.padding
-        self.sizes = {name: self._measure(size) for name, size in padding.sizes.items()}
-        self.positions = Positions(op, region, self.sizes)
-        if padding.lengths is not None:
-            self.lengths = op.Cast(self.facts.view(op, padding.lengths), to=INT64)
+        self._entered: dict[tuple[ir.Value, Layout], ir.Value] = {}
+        self.measure = Measures(op, origins)
+        self.positions = Positions(op, region, self.measure)
+        if region.padding.lengths is not None:
+            self.lengths = op.Cast(self.facts.view(op, region.padding.lengths), to=INT64)
             self.frame = self.positions.for_recurrences(self.lengths, symbol)
         else:
-            members = region.members.values()
-            masks = dict.fromkeys(m.terms for m in members if isinstance(m, FoundAttention))
-            self.frame = self.positions.for_attention(list(masks), symbol)
+            self.frame = self.positions.for_attention(symbol)
+        self.attentions = AttentionBuilder(self.positions, self.frame)
+        #: The outputs that have steps and now hold zeros at the padding, with their layouts.
+        self.zeroed = self.attentions.zeroed
 
     def run(self) -> None:
         for node, member in self.region.members.items():
@@ -54,13 +58,20 @@ class Rewriter:
                         self.frame.declare(new, layout, self.facts.dtype(old))
                     new.dtype = self.facts.dtype(old)  # type: ignore[assignment]
                     self.packed[old] = self.frame.reshape(new, features(layout))
-        for node, parts in list(self.region.shapes_to_restate()):
-            if None not in parts:
-                shape = shape_from(self.op, self.sizes, parts)  # type: ignore[arg-type]
-                self.facts.replace(self.op, node.outputs[0], shape)
+        for reader in self.region.padding.readers:
+            packed = [self._read(*read) for read in reader.crossed]
+            self.keys[reader.node] = keys_of(self.op, self.frame, reader, packed)
+        for node, sizes in list(self.region.shapes_to_restate()):
+            if sizes and all(map(self.measure.origins.has, sizes)):
+                self.facts.replace(self.op, node.outputs[0], self.measure.shape(sizes))
                 self.region.replaced.add(node)
-        for old, packed in self.packed.items():
-            self._unpack(old, packed)
+        for pick in self.region.picks:
+            if (x := operands(pick.node, 1)[0]) in self.packed:
+                picked = self.frame.pick(self.packed[x], self.positions.chosen[pick.node])
+                self.facts.replace(self.op, pick.node.outputs[0], picked)
+                self.region.replaced.add(pick.node)
+        for old, new in self.packed.items():
+            self._unpack(old, new)
         for node in self.region.pinned:
             _allow_empty(node, self.facts)
 
@@ -69,7 +80,9 @@ class Rewriter:
         if isinstance(member, QuantisedScores):
             return [self.frame.enter(member.on_padded(op, self.facts), member.reads[2][1])]
         if isinstance(member, FoundAttention):
-            return [self._attention(member, packed)]
+            return [self.attentions.build(member, packed, self.keys.pop(node, None))]
+        if isinstance(member, Rotation):
+            return [self._rotation(member, *packed)]
         if isinstance(member, FoundRecurrence):
             return self._recurrence(member, packed[0])
         if isinstance(member, View):
@@ -84,21 +97,25 @@ class Rewriter:
             inputs[member.axes[0]] = constant(op, member.axes[1], INT64)
         return copy_of(op, node, inputs, member.attributes)
 
-    def _attention(self, found: FoundAttention, packed: Sequence[ir.Value]) -> ir.Value:
-        op, frame = self.op, self.frame
-        q, k, v = _projected(op, found.node, packed) if found.node.domain else packed
-        ratio = found.scale * found.head_size**0.5
-        if found.factors or not math.isclose(ratio, 1, rel_tol=1e-6):
-            scale = constant(op, ratio, FLOAT)
-            for factor, power in found.factors:
-                number = op.Squeeze(self.facts.view(op, factor))
-                scale = op.Mul(scale, number) if power > 0 else op.Div(scale, number)
-            q = op.Mul(q, scale)
-        qkv = [frame.reshape(x, [found.heads * found.head_size], ()) for x in (q, k, v)]
-        for x in qkv:
-            x.dtype = FLOAT
-        bias = self.positions.bias(found.terms)
-        return emit(op, Attention(found.heads), *qkv, frame.lengths, bias, frame.positions)
+    def _rotation(self, found: Rotation, x: ir.Value, *given: ir.Value) -> ir.Value:
+        op, frame, half = self.op, self.frame, found.half
+        interleaved = bool(attribute(found.node, "interleaved"))
+        halves = [
+            op.Gather(self.facts.view(op, table), given[0]) for table in found.tables
+        ] or given
+        cosines, sines = (op.Unsqueeze(y, [2 + interleaved]) for y in halves)
+        signs = np.float32([[1, 1], [-1, 1]]).reshape(2, *((1, 2) if interleaved else (2, 1)))
+        tables = [
+            op.Mul(y, constant(op, own)) for y, own in zip((cosines, sines), signs, strict=True)
+        ]
+        size = math.prod(features(found.reads[0][1])) // found.heads
+        inputs = [
+            frame.reshape(x, [found.heads, size], ()),
+            *(frame.reshape(y, [2 * half], ()) for y in tables),
+        ]
+        for value in inputs:
+            value.dtype = FLOAT
+        return emit(op, Rotary(interleaved), *inputs)  # type: ignore[no-any-return]
 
     def _recurrence(self, found: FoundRecurrence, x: ir.Value) -> list[ir.Value]:
         op, frame, node = self.op, self.frame, found.node
@@ -107,21 +124,16 @@ class Rewriter:
         if frame.lengths is self.lengths:
             return standard.on_steps(op, operator, steps, self.lengths, *rest)
         # More positions are computed than the recurrence has. It gives zeros at the others.
-        part = frame.part(within(op, self.lengths, self.sizes["T"]))
+        part = frame.part(within(op, self.lengths, frame.sizes["T"]))
         y, *finals = standard.on_steps(op, operator, part.take(steps), self.lengths, *rest)
         return [part.put_back(y), *finals]
-
-    def _measure(self, wanted: Size) -> ir.Value:
-        """The batch or the steps, from the first tensor that has them."""
-        graph, region = self.region.graph, self.region
-        values = [*graph.inputs, *(y for n in graph if n not in region.replaced for y in n.outputs)]
-        value = next(value for value in values if wanted in (self.facts.shape(value) or ()))
-        return size(self.op, value, self.facts.dims(value).index(wanted))
 
     def _read(self, value: ir.Value, layout: Layout) -> ir.Value:
         if value in self.packed and self.region.reads_as_is(value, layout):
             return self.frame.reshape(self.packed[value], features(layout))
-        return self.frame.enter(self.facts.view(self.op, value), layout)
+        if (value, layout) not in self._entered:
+            self._entered[value, layout] = self.frame.enter(self.facts.view(self.op, value), layout)
+        return self._entered[value, layout]
 
     def _unpack(self, old: ir.Value, packed: ir.Value) -> None:
         op, frame, layout = self.op, self.frame, self.region.layouts[old]
@@ -130,11 +142,7 @@ class Rewriter:
             self.zeroed[str(old.name)] = layout
         padded = None
         for node, index in list(old.uses()):
-            if self.region.is_pick(node):
-                self.facts.replace(
-                    self.op, node.outputs[0], frame.pick(packed, operands(node, 2)[1])
-                )
-            elif node not in self.region.replaced:
+            if node not in self.region.replaced:
                 padded = padded or frame.leave(packed, layout, frame.kept)
                 self.facts.inherit(padded, old)
                 node.replace_input_with(index, padded)
@@ -166,20 +174,3 @@ def _weights_and_states(op: Op, node: ir.Node, facts: Facts) -> list[ir.Value | 
     _, *weights, _, h, c = operands(node, 7)
     states = [None if state is None or facts.is_zero(state) else state for state in (h, c)]
     return [value and facts.view(op, value) for value in (*weights, *states)]
-
-
-def _projected(op: Op, node: ir.Node, packed: Sequence[ir.Value]) -> Sequence[ir.Value]:
-    """q, k and v, which onnxruntime's attention nodes make themselves."""
-    inputs = operands(node, 8)
-    if node.op_type == "MultiHeadAttention":
-        if inputs[3] is None:
-            return packed
-        biases = op.Split(inputs[3], num_outputs=3, _outputs=3)
-        return [op.Add(x, bias) for x, bias in zip(packed, biases, strict=True)]
-    if node.op_type == "Attention":
-        qkv = op.MatMul(packed[0], inputs[1])
-    else:
-        counts = op.Cast(op.MatMulInteger(packed[0], inputs[1], *inputs[6:8]), to=FLOAT)
-        qkv = op.Mul(counts, op.Mul(inputs[3], inputs[4]))
-    qkv = qkv if inputs[2] is None else op.Add(qkv, inputs[2])
-    return op.Split(qkv, axis=2, num_outputs=3, _outputs=3)

@@ -3,78 +3,114 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Literal, NamedTuple
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
 
 import numpy as np
 import onnx_ir as ir
 
+from onnxseq.analysis import layout as layouts
 from onnxseq.analysis.algebra import Size, fixed
 from onnxseq.analysis.dataflow import SHUT
 from onnxseq.analysis.facts import Facts
-from onnxseq.analysis.layout import Sizes
+from onnxseq.analysis.layout import Layout, Sizes, factors
 from onnxseq.errors import Left
-from onnxseq.model.nodes import behind
+from onnxseq.packing.match.formulas import Formula, Grid, values_of
+from onnxseq.packing.match.masking import Masking, Term
+from onnxseq.packing.match.operands import Scale
 from onnxseq.packing.match.packable import Packable
 
-LOWEST = float(np.finfo(np.float32).min)
+Read = tuple[ir.Value, Layout]
 
 
-class Term(NamedTuple):
-    """One thing that is done to the scores. Together they make the operator's bias."""
+class Relative(NamedTuple):
+    """The product of a query, or of a key, with the row of a table that their distance picks."""
 
-    how: Literal["add", "fill if", "fill unless", "key mask", "lengths", "clamp"]
-    value: ir.Value
-    fill: float = 0.0  # what it sets a score to or, for a key mask and lengths, adds
+    table: Read  # whose rows are "N"
+    rows: int
+    buckets: Formula
+    scale: float  # relative to that of the product of the two
 
 
-@dataclass
+class Cache(NamedTuple):
+    """Earlier keys, or values."""
+
+    past: ir.Value | None
+    present: ir.Value | None  # with the new ones after them
+    layout: Layout  # of both
+
+
+@dataclass(eq=False, kw_only=True)
 class FoundAttention(Packable):
-    sizes: Sizes
+    """It `reads` its queries, and its keys and values too unless they are of another batch."""
+
     heads: int
+    key_heads: int
     head_size: int
-    scale: float
-    #: Single numbers that may change, each with the power to which it multiplies the scores.
-    factors: Sequence[tuple[ir.Value, int]]
-    terms: tuple[Term, ...]
+    scale: Scale
+    terms: Sequence[Term]
+    masking: Masking
+    cap: float = 0.0
+    relative: Sequence[Relative | None] = (None, None)  # of the queries, and of the keys
+    crossed: Sequence[Read] = ()  # the keys and values of another batch
+    caches: Sequence[Cache] = ()
     inner: Sequence[ir.Node] = ()
+    passed: Sequence[ir.Node] = ()  # the views and repeats after what it reads
+    weights: Sequence[ir.Value | None] = ()  # with which a fused node projects
+    sizes: Sizes = field(init=False)
 
     def __post_init__(self) -> None:
         self.layouts = [*self.layouts, *[None] * (len(self.node.outputs) - 1)]
-        if not self.terms:
+        self.sizes = {"B": self.grid.batch, "T": self.grid.queries}
+        if not self.crossed and all(term.value is None for term in self.terms):
             raise Left("it has no mask, so every position counts")
+
+    @property
+    def grid(self) -> Grid:
+        return self.masking.grid
 
     @property
     def covers(self) -> Sequence[ir.Node]:
         return self.inner
 
     @property
+    def givers(self) -> list[ir.Value]:
+        """The values that say which positions it looks at."""
+        return list(self.masking.values)
+
+    @property
     def whole_inputs(self) -> Sequence[ir.Value | None]:
-        return [factor for factor, _ in self.factors] if self.inner else self.node.inputs
+        values: list[ir.Value | None] = [factor for factor, _ in self.scale.factors]
+        values += [cache.past for cache in self.caches]
+        for term in filter(None, self.relative):
+            values += [term.table[0], *values_of(term.buckets)]
+        return [*values, *self.weights]
 
     def ignored_in_run(self, facts: Facts) -> np.ndarray:
-        """`bool[batch, steps]`: the keys that no query looked at."""
-        batch, steps = (facts.seen(self.sizes[name]) for name in "BT")
-        shut = np.zeros((batch, 1, 1, steps), bool)
-        for how, value, fill in self.terms:
-            array = facts.observed(value)
-            assert array is not None
-            if how in ("key mask", "lengths") and fill <= SHUT:
-                keys = array <= 0 if how == "key mask" else np.arange(steps) >= array[:, None]
-                shut = shut | keys[:, None, None]
-            elif how in ("add", "fill if", "fill unless"):
-                shut = shut | (array <= SHUT if how == "add" else array == (how == "fill if"))
+        """`bool[batch, keys]`: those that no query looked at."""
+        seen = {name: facts.seen(size) for name, size in self.grid.sizes.items()}
+        shut = np.zeros((seen["B"], 1, 1, seen["K"]), bool)
+        for how, value, layout, number, _ in self.terms:
+            if value is None or (array := facts.observed(value)) is None:
+                continue
+            rows, queries, keys = (seen[s] if s in factors(layout) else 1 for s in "BQK")
+            array = array.reshape(rows, -1, queries, keys)
+            if how == "add":
+                shut = shut | (array.astype(float) * number <= SHUT)
+            elif how in ("fill if", "fill unless"):
+                shut = shut | (array == (how == "fill if"))
+            elif number <= SHUT:
+                shut = shut | (array <= (0 if how == "key mask" else np.arange(seen["K"])))
         return np.asarray(shut.all((1, 2)))
 
 
-def operand(facts: Facts, value: ir.Value, steps: Size) -> ir.Value:
-    """A mask or a bias of the scores, not expanded further than it must be."""
-    if facts.observed(value) is None:
-        raise Left("what it adds to its scores is computed by the network")
-    for candidate in (behind(value, "Expand", "Identity"), value):
-        if (facts.shape(candidate) or [])[-1:] == [steps]:
-            return candidate
-    raise Left("what it adds to its scores does not have one entry for each key")
+def term_of(
+    how: Any, value: ir.Value, scores: Layout, number: float, facts: Facts, sizes: Sizes
+) -> Term:
+    shape = facts.shape(value)
+    if shape is None or (layout := layouts.of_operand(shape, scores, sizes)) is None:
+        raise Left("what it adds to its scores does not have one entry for each key")
+    return Term(how, value, layout, number)
 
 
 def fixed_size(size: Size) -> int:

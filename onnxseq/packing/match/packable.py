@@ -10,7 +10,7 @@ import onnx_ir as ir
 from onnxseq.analysis.layout import Layout
 
 
-@dataclass
+@dataclass(eq=False)
 class Packable:
     node: ir.Node
     #: The values that it reads position by position, each in the layout that it takes it to have.
@@ -29,7 +29,7 @@ class Packable:
         return self.node.inputs
 
 
-@dataclass
+@dataclass(eq=False)
 class Copy(Packable):
     """The same node, on packed tensors."""
 
@@ -38,8 +38,17 @@ class Copy(Packable):
     axes: tuple[int, Sequence[int]] | None = None  # an input that changes, and its new value
 
 
-@dataclass
+@dataclass(eq=False)
 class View(Packable):
     """A node that only changes the layout, and perhaps the order of the features."""
 
     perm: Sequence[int] | None = None  # of the packed tensor
+
+
+@dataclass(eq=False)
+class Rotation(Packable):
+    """A RotaryEmbedding. It reads its input, and then its tables or their rows' numbers."""
+
+    heads: int
+    half: int  # of the entries of a head that turn
+    tables: Sequence[ir.Value] = ()  # if it looks up their rows

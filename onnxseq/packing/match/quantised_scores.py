@@ -11,18 +11,22 @@ from dataclasses import dataclass
 from itertools import pairwise
 from typing import Any
 
-import numpy as np
 import onnx_ir as ir
 
-from onnxseq.analysis.algebra import fixed
+from onnxseq.analysis.algebra import fixed, number
 from onnxseq.analysis.dataflow import MASK_FILL, SHUT
 from onnxseq.analysis.facts import Facts
-from onnxseq.analysis.layout import BATCH, STEPS, Axis
+from onnxseq.analysis.layout import BATCH, STEPS, Axis, Layout
 from onnxseq.errors import Left
 from onnxseq.graph.building import Op
 from onnxseq.model.editor import copy_of
 from onnxseq.model.nodes import attribute, behind, kind, microsoft, operands
-from onnxseq.packing.match.attention import FoundAttention, Term, fixed_size, operand
+from onnxseq.packing.match.assembly import Assembly
+from onnxseq.packing.match.attention import FoundAttention, fixed_size, term_of
+from onnxseq.packing.match.formulas import Grid
+from onnxseq.packing.match.masking import Term, masking_of
+from onnxseq.packing.match.operands import Scale
+from onnxseq.packing.match.scores import number_in
 
 WHY = "its scores are quantised, so only the nodes around it are packed"
 # Which input of a product is its second operand, and which the zero point of its first.
@@ -37,7 +41,7 @@ _ON_SCORES = (*_VIEWS, "Add", "Mul", "Div", "Where", "Cast", "QuantizeLinear", "
 _BYTES = (ir.DataType.INT8, ir.DataType.UINT8)
 
 
-@dataclass
+@dataclass(eq=False)
 class QuantisedScores(FoundAttention):
     @property
     def whole_inputs(self) -> Sequence[ir.Value | None]:
@@ -58,9 +62,9 @@ class QuantisedScores(FoundAttention):
         return result
 
 
-def find(softmax: ir.Node, facts: Facts) -> QuantisedScores | None:
+def find(softmax: ir.Node, assembly: Assembly) -> QuantisedScores | None:
     """None unless it is such an attention."""
-    given = operands(softmax, 1)[0]
+    facts, given = assembly.facts, operands(softmax, 1)[0]
     is_last = attribute(softmax, "axis", -1) in (-1, len(facts.shape(given) or ()) - 1)
     before, after = _from_product(given, facts), _to_product(softmax, facts)
     if not (is_last and before and after):
@@ -91,9 +95,20 @@ def find(softmax: ir.Node, facts: Facts) -> QuantisedScores | None:
         (k, (*lead, Axis("", width), STEPS)),
         (v, result),
     ]
-    sizes, covers = {"B": shape[0], "T": shape[2]}, [node for node in core if node is not last]
-    terms = tuple(_terms(before, facts))
-    return QuantisedScores(last, reads, [result], sizes, heads, width, 1.0, (), terms, covers)
+    grid = Grid(shape[0], shape[2], shape[3], number(0))
+    terms = _terms(before, (*lead, Axis("Q"), Axis("K")), grid, facts)
+    return QuantisedScores(
+        last,
+        reads,
+        [result],
+        heads=heads,
+        key_heads=heads,
+        head_size=width,
+        scale=Scale(),
+        terms=terms,
+        masking=masking_of(terms, assembly.reader(grid), heads),
+        inner=[node for node in core if node is not last],
+    )
 
 
 def _operand(product: ir.Node, side: int) -> ir.Value:
@@ -114,7 +129,7 @@ def _is_in_bytes(node: ir.Node, facts: Facts) -> bool:
         return False
     x, scale = operands(node, 2)
     has_bytes = facts.dtype(x) in _BYTES or facts.dtype(node.outputs[0]) in _BYTES
-    return has_bytes and _number(scale, facts) is not None
+    return has_bytes and number_in(scale, facts) is not None
 
 
 def _from_product(value: ir.Value, facts: Facts) -> list[ir.Node]:
@@ -134,19 +149,19 @@ def _from_product(value: ir.Value, facts: Facts) -> list[ir.Node]:
     return []
 
 
-def _terms(nodes: Sequence[ir.Node], facts: Facts) -> list[Term]:
+def _terms(nodes: Sequence[ir.Node], scores: Layout, grid: Grid, facts: Facts) -> list[Term]:
     """The masks. Before the first, it does not matter how the scores are scaled or rounded."""
     terms: list[Term] = []
     for previous, node in pairwise(nodes):
         x, name = previous.outputs[0], kind(node)
         others = [other for other in node.inputs if other is not None and other is not x]
-        steps, number = facts.dims(x)[-1], _number(others[-1], facts) if others else None
+        fill = number_in(others[-1], facts) if others else None
         is_reshaped = len(facts.dims(x)) != 4 or facts.dims(x) != facts.dims(nodes[0].outputs[0])
         if name == "Add" and not is_reshaped:
-            terms.append(Term("add", operand(facts, others[0], steps)))
-        elif name == "Where" and not is_reshaped and number is not None and number <= MASK_FILL:
+            terms.append(term_of("add", others[0], scores, 1, facts, grid.sizes))
+        elif name == "Where" and not is_reshaped and fill is not None and fill <= MASK_FILL:
             how: Any = "fill unless" if node.inputs[1] is x else "fill if"
-            terms.append(Term(how, operand(facts, others[0], steps), number))
+            terms.append(term_of(how, others[0], scores, fill, facts, grid.sizes))
         elif name == "QuantizeLinear" and terms:
             _expect_shut_after(node, terms, facts)
         elif not (name in _VIEWS or _keeps_the_mask(node, previous, facts)) and (
@@ -169,8 +184,8 @@ def _keeps_the_mask(node: ir.Node, previous: ir.Node, facts: Facts) -> bool:
 def _expect_shut_after(quantiser: ir.Node, terms: Sequence[Term], facts: Facts) -> None:
     """Neither its range nor its step may take a shut key's score back to the others."""
     _, scale, zero = operands(quantiser, 3)
-    step, dtype = _number(scale, facts), facts.dtype(quantiser.outputs[0])
-    offset = 0 if zero is None else _number(zero, facts)
+    step, dtype = number_in(scale, facts), facts.dtype(quantiser.outputs[0])
+    offset = 0 if zero is None else number_in(zero, facts)
     weakest = max(-SHUT, *(_step_of(term, facts) for term in terms))
     if step is None or offset is None or dtype is None or not dtype.is_integer():
         raise Left("its masked scores are not quantised to integers by one fixed scale")
@@ -180,9 +195,11 @@ def _expect_shut_after(quantiser: ir.Node, terms: Sequence[Term], facts: Facts) 
 
 def _step_of(term: Term, facts: Facts) -> float:
     """The least that it takes from a score, if it takes anything."""
-    source = term.value.producer()
+    source = term.value and term.value.producer()
     is_quantised = source is not None and kind(source) == "DequantizeLinear"
-    return (_number(operands(source, 2)[1], facts) or 0) if source and is_quantised else -term.fill
+    return (
+        (number_in(operands(source, 2)[1], facts) or 0) if source and is_quantised else -term.number
+    )
 
 
 def _to_product(softmax: ir.Node, facts: Facts) -> list[ir.Node]:
@@ -210,7 +227,7 @@ def _to_product(softmax: ir.Node, facts: Facts) -> list[ir.Node]:
             zeros[y] = node.outputs[2]
         elif name == "DequantizeLinear" and x in zeros and _is_same(zeros[x], second, facts):
             zeros[y] = None
-        elif name == "Where" and x.producer() in nodes and _number(first, facts) == 0:
+        elif name == "Where" and x.producer() in nodes and number_in(first, facts) == 0:
             zeros[y] = zeros[second]  # For a query with every key shut.
         elif name != "IsNaN":
             break
@@ -218,10 +235,5 @@ def _to_product(softmax: ir.Node, facts: Facts) -> list[ir.Node]:
 
 
 def _is_same(a: ir.Value | None, b: ir.Value | None, facts: Facts) -> bool:
-    numbers = [0 if x is None else _number(x, facts) for x in (a, b)]
+    numbers = [0 if x is None else number_in(x, facts) for x in (a, b)]
     return a is b or (numbers[0] is not None and numbers[0] == numbers[1])
-
-
-def _number(value: ir.Value | None, facts: Facts) -> float | None:
-    array = facts.constant(value)
-    return float(np.asarray(array).item()) if array is not None and array.size == 1 else None

@@ -18,7 +18,7 @@ from onnxseq.packing.match.packable import Packable
 KINDS = (*standard.CELLS, *microsoft("DynamicQuantizeLSTM"))
 
 
-@dataclass
+@dataclass(eq=False)
 class FoundRecurrence(Packable):
     """Its output at the padding is zero anyway, so packing it loses nothing."""
 

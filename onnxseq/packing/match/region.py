@@ -7,55 +7,27 @@ reaches a result. What is left is packed, if it hangs together with a node that 
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, field
-from typing import NamedTuple
 
-import numpy as np
 import onnx_ir as ir
 
 from onnxseq.analysis import layout as layouts
+from onnxseq.analysis.algebra import Size
 from onnxseq.analysis.facts import Facts
-from onnxseq.analysis.layout import BATCH, STEPS, Layout, Sizes, factors
-from onnxseq.analysis.padding import Markers
+from onnxseq.analysis.layout import Layout, factors, steps_in
 from onnxseq.model.nodes import ancestors, attribute, kind, needed, operands
 from onnxseq.packing.match.attention import FoundAttention
-from onnxseq.packing.match.packable import Packable
+from onnxseq.packing.match.packable import Packable, View
+from onnxseq.packing.match.padding import Padding
+from onnxseq.packing.match.picks import Pick, pick_at
 from onnxseq.packing.match.recurrent import FoundRecurrence
 from onnxseq.packing.match.rules import packable
-
-
-@dataclass
-class Padding:
-    """One way in which a batch is padded, and the nodes that are told of it."""
-
-    sizes: Sizes
-    markers: Markers
-    real_in_run: np.ndarray | None
-    seeds: list[FoundAttention | FoundRecurrence] = field(default_factory=list)
-
-    @property
-    def lengths(self) -> ir.Value | None:
-        seed = self.seeds[0]
-        return seed.lengths if isinstance(seed, FoundRecurrence) else None
-
-    @property
-    def givers(self) -> list[ir.Value]:
-        """The values through which the seeds are told."""
-        terms = (t for seed in self.seeds if isinstance(seed, FoundAttention) for t in seed.terms)
-        return [term.value for term in terms] if self.lengths is None else [self.lengths]
-
-
-class Wipe(NamedTuple):
-    """A mask that hides a value's padding, as a masked mean's does, wherever it is `hiding`."""
-
-    mask: ir.Value
-    layout: Layout
-    hiding: int
+from onnxseq.packing.match.wipes import Wipe, Wipes
 
 
 class Region:
     def __init__(self, graph: ir.Graph, facts: Facts, padding: Padding) -> None:
         self.graph, self.facts, self.padding = graph, facts, padding
+        self.sizes = layouts.with_shifts(padding.sizes)
         self.layouts: dict[ir.Value, Layout] = {}
         #: For each value whose padding reaches a result, the node through which it does.
         self.exposed: dict[ir.Value, ir.Node | None] = {}
@@ -63,40 +35,44 @@ class Region:
         self.pinned = ancestors(map(facts.current, padding.givers))
         for seed in padding.seeds:  # Earlier regions have been rewritten since it was found.
             seed.reads = [(facts.current(x), layout) for x, layout in seed.reads]
+        for reader in padding.readers:
+            reader.crossed = [(facts.current(x), layout) for x, layout in reader.crossed]
+        self._finder = Wipes(facts, padding, self.reads_as_is)
         self._wipes: dict[ir.Value, list[Wipe]] = {}
+        self._picks: list[Pick] = []
+        self._bypassed: set[ir.Node] = set()
         self.members = self._connected(self._unexposed(self._follow_axes()))
         self.replaced = {n for m in self.members.values() for n in (m.node, *m.covers)}
+        passed = (m.passed for m in self.members.values() if isinstance(m, FoundAttention))
+        self.replaced |= self._bypassed.intersection(node for own in passed for node in own)
         self._after = self._descendants()
         #: What the run showed to be hidden is computed all the same wherever these do not hide it.
         self.wipes = {w for x, own in self._wipes.items() if self._is_lossy(x) for w in own}
+        self.picks = [pick for pick in self._picks if operands(pick.node, 1)[0] in self._after]
 
     def reads_as_is(self, value: ir.Value, layout: Layout) -> bool:
         return value in self.layouts and factors(self.layouts[value]) == factors(layout)
 
-    def is_pick(self, node: ir.Node) -> bool:
-        """Whether it takes one fixed position of each sequence, which attention can provide."""
-        x, index = operands(node, 2)
-        if kind(node) != "Gather" or self.padding.lengths or node.graph is not self.graph:
-            return False
-        layout, position = self.layouts.get(x, ()), self.facts.constant(index)
-        if layout[:2] != (BATCH, STEPS) or position is None or position.ndim:
-            return False
-        return attribute(node, "axis", 0) % len(layout) == 1 and node not in self.pinned
-
-    def shapes_to_restate(self) -> Iterator[tuple[ir.Node, list[list[str | int] | None]]]:
+    def shapes_to_restate(self) -> Iterator[tuple[ir.Node, list[Size]]]:
         """A shape needs no padded tensor, and the mask's must not wait for the packed ones."""
-        for node in self.graph:
+        for node in (node for node in self.graph if kind(node) == "Shape"):
             x = operands(node, 1)[0]
-            is_due = kind(node) == "Shape" and x in self._after
-            if is_due and (x.producer() in self.replaced or node in self.pinned):
-                sizes = self.facts.dims(x)[attribute(node, "start") : attribute(node, "end")]
-                yield node, [layouts.factorise(size, self.padding.sizes) for size in sizes]
+            is_due = x in self._after and (x.producer() in self.replaced or node in self.pinned)
+            shape, steps = self.facts.shape(x) or [], self.sizes["T"].free_symbols
+            is_square = sum(not steps.isdisjoint(size.free_symbols) for size in shape) > 1
+            if shape and (is_due or is_square):
+                yield node, shape[attribute(node, "start") : attribute(node, "end")]
+
+    def waits_for_packing(self, value: ir.Value) -> bool:
+        return value in self._after
 
     def _follow_axes(self) -> dict[ir.Node, Packable]:
         seeds, found = {seed.node: seed for seed in self.padding.seeds}, {}
         self._guess(self.graph.inputs)
         for node in self.graph:
-            own = seeds.get(node) or packable(node, self.layouts, self.facts, self.padding.sizes)
+            own: Packable | None = seeds.get(node)
+            if own is None and not self.padding.is_whole:
+                own = packable(node, self.layouts, self.facts, self.sizes) or self._shift(node)
             if own is None:
                 self._guess(node.outputs)
                 continue
@@ -105,85 +81,119 @@ class Region:
             found[node] = own
         return found
 
+    def _shift(self, node: ir.Node) -> Packable | None:
+        """A scorer drops the last step, or the first. That leaves a packed tensor as it is."""
+        if kind(node) != "Slice" or self.facts.observed(node.outputs[0]) is not None:
+            return None
+        x, *settings = operands(node, 5)
+        starts, _, axes, steps = map(self.facts.constant, settings)
+        layout = self.layouts.get(x, ())
+        if starts is None or axes is None or len(axes) != 1 or steps_in(layout) != "T":
+            return None
+        symbol = next((name for name, first in layouts.SHIFTS.items() if first == starts[0]), None)
+        result = layouts.renamed(layout, "T", symbol or "T")
+        is_forward = settings[3] is None or steps == [1]
+        if (
+            symbol
+            and is_forward
+            and layouts.shape_of(result, self.sizes) == self.facts.shape(node.outputs[0])
+        ):
+            return View(node, [(x, layout)], [result]) if layout[axes[0]] == layouts.STEPS else None
+        return None
+
     def _guess(self, values: Sequence[ir.Value]) -> None:
         for value in values:
             shape = None if value.is_initializer() else self.facts.shape(value)
-            if shape and (layout := layouts.guess(shape, self.padding.sizes)):
+            if shape and (layout := layouts.guess(shape, self.sizes)):
                 self.layouts[value] = layout
 
     def _unexposed(self, found: dict[ir.Node, Packable]) -> dict[ir.Node, Packable]:
         spared = self._meaningless_at_padding(found)
         self.exposed = dict.fromkeys(y for y in self.graph.outputs if y not in spared)
         self.exposed |= dict.fromkeys(map(self.facts.current, self.padding.givers))
+        readers = {reader.node: reader for reader in self.padding.readers}
         kept: dict[ir.Node, Packable] = {}
         covered: set[ir.Node] = set()
+        passed: set[ir.Node] = set()
         for node in reversed(self.graph):
-            if node in covered or kind(node) == "Shape" or self.is_pick(node):
+            if node in passed and self._only_feeds(node, covered, spared):
+                self._bypassed.add(node)
+                covered.add(node)
+            if node in covered or kind(node) == "Shape":
                 continue
             own = None if node in self.pinned else found.get(node)
-            outputs = [y for y in node.outputs if y in self.exposed and y in self.layouts]
-            if own and (isinstance(own, FoundRecurrence) or not outputs):
+            causes = [y for y in node.outputs if y in self.exposed and self._has_steps(y, own)]
+            if own and (not causes or self.padding.is_whole or isinstance(own, FoundRecurrence)):
                 kept[node] = own
-                covered.update(own.covers)
-                packed = [x for x, read in own.reads if self.reads_as_is(x, read)]
-                entering = [x for x, read in own.reads if not self.reads_as_is(x, read)]
-                whole = [x for x in own.whole_inputs if x is not None and x not in packed]
-                self._expose([*entering, *whole], node)
+            elif not (reader := readers.get(node)):
+                self._expose_inputs(node, own, (self.exposed[causes[0]] if own else None) or node)
                 continue
-            inputs = needed(node)
-            if own and (hidden := self._wiped(own)):
-                index, wipe = hidden
-                self._wipes.setdefault(inputs.pop(index), []).append(wipe)
-                self.pinned |= ancestors([wipe.mask])
-            self._expose(inputs, (self.exposed[outputs[0]] if own else None) or node)
+            self._expose_rest(own := kept.get(node) or reader, node in kept)
+            covered.update((node, *own.covers) if isinstance(own, FoundAttention) else ())
+            passed.update(own.passed if isinstance(own, FoundAttention) else ())
         return dict(reversed(kept.items()))
+
+    def _has_steps(self, output: ir.Value, own: Packable | None) -> bool:
+        caches = own.caches if isinstance(own, FoundAttention) else ()
+        return output in self.layouts or any(output is cache.present for cache in caches)
+
+    def _only_feeds(self, node: ir.Node, covered: set[ir.Node], spared: set[ir.Value]) -> bool:
+        """Whether nothing needs it but attentions, which read what lies before it."""
+        y = node.outputs[0]
+        is_handed_out = y.is_graph_output() and not (kind(node) == "Concat" and y in spared)
+        users = (user for user in y.consumers() if kind(user) != "Shape")
+        return y not in self.exposed and not is_handed_out and covered.issuperset(users)
+
+    def _expose_rest(self, own: Packable, is_packed: bool) -> None:
+        """What it does not read position by position. If it is not packed, it reads our keys."""
+        crossed = own.crossed if isinstance(own, FoundAttention) else ()
+        mine, others = (own.reads, crossed) if is_packed else (crossed, own.reads)
+        packed = [x for x, read in mine if self.reads_as_is(x, read)]
+        entering = [x for x, read in mine if not self.reads_as_is(x, read)]
+        whole = [x for x in own.whole_inputs if x is not None and x not in packed]
+        self._expose(map(self.facts.current, (x for x, _ in others)), own.node)
+        self._expose([*entering, *whole], own.node)
+
+    def _expose_inputs(self, node: ir.Node, own: Packable | None, cause: ir.Node) -> None:
+        """Of a node that stays, but for one of which it shows only some positions."""
+        inputs, layout = needed(node), self.layouts.get(operands(node, 1)[0], ())
+        is_free = layout and node not in self.pinned
+        if hidden := (own and self._finder.by_mask(own)) or (
+            is_free and self._finder.by_labels(node, layout)
+        ):
+            index, wipe = hidden
+            self._wipes.setdefault(inputs.pop(index), []).append(wipe)
+            self.pinned |= ancestors([wipe.mask])
+        elif (
+            is_free
+            and not own
+            and not self.padding.lengths
+            and (pick := pick_at(node, layout, self.facts))
+        ):
+            self._picks.append(pick)
+            self.pinned |= ancestors(inputs := inputs[1:])
+        self._expose(inputs, cause)
 
     def _meaningless_at_padding(self, found: dict[ir.Node, Packable]) -> set[ir.Value]:
         """What follows a node that is told of the padding. It may become zero there."""
         if any(role.is_ambiguous for role in self.padding.markers.values()):
             return set()
         informed = {seed.node.outputs[0] for seed in self.padding.seeds}
+        for seed in self.padding.seeds:
+            if isinstance(seed, FoundAttention):  # A decoder hands out its keys and values.
+                informed.update(x for x, _ in seed.reads[1:] if self.facts.observed(x) is None)
+                informed.update(cache.present for cache in seed.caches if cache.present)
         for node, own in found.items():
             follows = any(x in informed and self.reads_as_is(x, read) for x, read in own.reads)
-            if follows and not self._marks_padding(own):
-                informed.update(node.outputs)
+            if follows and not self._finder.marks_padding(own):
+                informed.update(
+                    y for y in node.outputs if steps_in(self.layouts.get(y, ())) in ("T", "")
+                )
         return informed
 
     def _expose(self, values: Iterable[ir.Value], cause: ir.Node) -> None:
         for value in values:
             self.exposed.setdefault(value, cause)
-
-    def _wiped(self, own: Packable) -> tuple[int, Wipe] | None:
-        """The input whose padding the node hid in the run, and how."""
-        node, reads = own.node, dict(own.reads)
-        ways = {"Mul": [(0, 1, 0), (1, 0, 0)], "Where": [(1, 0, 0), (2, 0, 1)]}
-        for index, other, hiding in ways.get(kind(node), ()):
-            x, mask = (operands(node, 3)[i] for i in (index, other))
-            if x in reads and mask in reads and self.reads_as_is(x, reads[x]):
-                at = self._at_padding(mask, reads[mask])
-                if at is not None and (at == hiding).all():
-                    return index, Wipe(mask, reads[mask], hiding)
-        return None
-
-    def _marks_padding(self, own: Packable) -> bool:
-        """Whether the node sets the padding apart, as logits are before an argmax over steps."""
-        if kind(own.node) == "Where" and (hidden := self._wiped(own)):
-            fill = self.facts.observed(operands(own.node, 3)[3 - hidden[0]])
-            return fill is None or bool(fill.any())
-        terms = own.reads if kind(own.node) in ("Add", "Sub") else ()
-        found = (self._at_padding(*term) for term in terms)
-        return any(at is not None and at[0] and (at == at[0]).all() for at in found)
-
-    def _at_padding(self, mask: ir.Value, layout: Layout) -> np.ndarray | None:
-        """What `mask` held at the run's padding, if it is made from the markers alone."""
-        facts, real, array = self.facts, self.padding.real_in_run, self.facts.observed(mask)
-        allowed = frozenset(self.padding.markers).union(*map(facts.sources, self.padding.givers))
-        if real is None or real.all() or array is None or not facts.sources(mask) <= allowed:
-            return None
-        if BATCH not in layout or STEPS not in layout:
-            return None
-        axes = [layout.index(axis) - len(layout) for axis in (BATCH, STEPS)]
-        return np.moveaxis(array, axes, [0, 1])[~real].ravel()
 
     def _connected(self, found: dict[ir.Node, Packable]) -> dict[ir.Node, Packable]:
         neighbours: dict[ir.Node, list[ir.Node]] = {node: [] for node in found}
@@ -192,7 +202,9 @@ class Region:
                 if (source := x.producer()) in found and self.reads_as_is(x, read):
                     neighbours[node].append(source)
                     neighbours[source].append(node)
-        reached, pending = set(), [seed.node for seed in self.padding.seeds if seed.node in found]
+        keys = (x.producer() for reader in self.padding.readers for x, _ in reader.crossed)
+        roots = (*(seed.node for seed in self.padding.seeds), *keys)
+        reached, pending = set(), [node for node in roots if node in found]
         while pending:
             if (node := pending.pop()) not in reached:
                 reached.add(node)

@@ -11,7 +11,17 @@ from onnxseq.analysis import layout as layouts
 from onnxseq.analysis.algebra import fixed
 from onnxseq.analysis.calls import works_on_last_axis
 from onnxseq.analysis.facts import Facts
-from onnxseq.analysis.layout import Axis, Layout, Sizes, features, is_kept, packed_axis
+from onnxseq.analysis.layout import (
+    BATCH,
+    STEPS,
+    Axis,
+    Layout,
+    Sizes,
+    features,
+    is_kept,
+    packed_axis,
+)
+from onnxseq.graph.building import FLOAT
 from onnxseq.model.nodes import (
     ELEMENTWISE,
     REDUCTIONS,
@@ -21,7 +31,7 @@ from onnxseq.model.nodes import (
     microsoft,
     operands,
 )
-from onnxseq.packing.match.packable import Copy, Packable, View
+from onnxseq.packing.match.packable import Copy, Packable, Rotation, View
 
 _IN_BLOCKS = ("MatMulNBits", "MatMulBnb4")  # Their attributes give the shape of their weights.
 
@@ -250,6 +260,40 @@ def _gather(site: Site) -> Packable | None:
     picked = tuple(Axis("", int(size)) for size in site.facts.dims(indices))
     result = site.layout[:axis] + picked + site.layout[axis + 1 :]
     return site.same_node({0: site.layout}, [result], axis=packed)
+
+
+@_rule("GatherElements")
+def _gather_elements(site: Site) -> Packable | None:
+    axis, result = (
+        packed_axis(site.layout, attribute(site.node, "axis", 0)),
+        site.resized(site.layout),
+    )
+    if axis is None or not all(own.size for own in result):
+        return None
+    return site.same_node({0: site.layout, 1: result}, [result], axis=axis)
+
+
+@_rule("RotaryEmbedding", *microsoft("RotaryEmbedding"))
+def _rotary(site: Site) -> Packable | None:
+    node, layout, dims = site.node, site.layout, site.facts.dims
+    x, *others = operands(node, 4)
+    positions, tables = (others[0], others[1:]) if node.domain else (others[2], others[:2])
+    is_usual = attribute(node, "scale", 1) == 1 and not attribute(node, "is_packed_batching")
+    if not is_usual or site.facts.dtype(x) != FLOAT or layout[:1] + layout[-2:-1] != (BATCH, STEPS):
+        return None
+    half, width = fixed(dims(tables[0])[-1]), layout[-1].size
+    heads = layout[1].size if len(layout) == 4 else attribute(node, "num_heads")
+    heads = heads or (half and width // (2 * half))
+    if not half or not heads or attribute(node, "rotary_embedding_dim", 0) not in (0, 2 * half):
+        return None
+    given = [positions] if positions else tables
+    whole = (BATCH, STEPS, *[Axis("", half)] * (not positions))
+    reads = [(y, layouts.broadcast(dims(y), whole, site.sizes)) for y in given]
+    if any(read is None or STEPS not in read for _, read in reads):  # One position is an offset.
+        return None
+    if positions and not all(map(site.facts.is_weight, tables)):
+        return None
+    return Rotation(node, [(x, layout), *reads], [layout], heads, half, tables if positions else ())  # type: ignore[list-item]
 
 
 @_rule(*microsoft("GatherBlockQuantized"))

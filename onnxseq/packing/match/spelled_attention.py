@@ -3,158 +3,247 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass, field
+from collections.abc import Sequence
+from typing import Any
 
-import numpy as np
 import onnx_ir as ir
 
-from onnxseq.analysis.algebra import fixed
-from onnxseq.analysis.dataflow import MASK_FILL
+from onnxseq.analysis import layout as layouts
+from onnxseq.analysis.algebra import Size, fixed, number
 from onnxseq.analysis.facts import Facts
-from onnxseq.analysis.layout import BATCH, STEPS, Axis
+from onnxseq.analysis.layout import Axis, Layout, Sizes, factors
 from onnxseq.errors import Left
 from onnxseq.graph.building import FLOAT
-from onnxseq.model.nodes import attribute, kind, operands
-from onnxseq.packing.match.attention import LOWEST, FoundAttention, Term, fixed_size, operand
+from onnxseq.model.nodes import RESHAPES, attribute, kind, operands
+from onnxseq.ops.attention.body import LOWEST
+from onnxseq.packing.match.assembly import Assembly
+from onnxseq.packing.match.attention import FoundAttention, Relative, fixed_size
+from onnxseq.packing.match.formulas import Grid
+from onnxseq.packing.match.operands import Operand, passes_on, traced
+from onnxseq.packing.match.scores import (
+    PRODUCTS,
+    Product,
+    ScoreReader,
+    Scores,
+    letters_of,
+    number_in,
+)
 
-_ON_SCORES = ("Add", "Mul", "Div", "Where", "Max", "Cast", "Identity")
-_LONGEST_CHAIN = 8
+_UNLIKE = "its queries, keys and values differ in shape"
+_UNKNOWN_TERM = "it adds a product to its scores that is not one of DeBERTa's"
 
 
-@dataclass
-class _Scores:
-    """The product of q and k, and what has been done to it so far."""
-
-    product: ir.Node
-    nodes: list[ir.Node]
-    scale: float = 1.0
-    factors: list[tuple[ir.Value, int]] = field(default_factory=list)
-    terms: list[Term] = field(default_factory=list)
-
-
-def find(softmax: ir.Node, facts: Facts) -> FoundAttention | None:
+def find(softmax: ir.Node, assembly: Assembly) -> FoundAttention | None:
     """None if it is no attention at all."""
-    given, weights, covers = operands(softmax, 1)[0], softmax.outputs[0], [softmax]
+    facts, covers = assembly.facts, [softmax]
+    given, weights = _around(softmax, covers, facts)
     shape = facts.shape(given) or []
-    if attribute(softmax, "axis", -1) not in (-1, len(shape) - 1):
+    if attribute(softmax, "axis", -1) not in (-1, len(facts.dims(softmax.outputs[0])) - 1):
         return None
-    # Before opset 13 a softmax flattened its input, which an upgrade spells out.
-    if kind(flatten := given.producer()) == "Flatten" and len(weights.consumers()) == 1:
-        reshape, whole = weights.consumers()[0], facts.dims(flatten.inputs[0])
-        restores = kind(reshape) == "Reshape" and facts.shape(reshape.outputs[0]) == whole
-        if restores and whole[-1] == shape[-1]:
-            covers += [flatten, reshape]
-            given, weights, shape = flatten.inputs[0], reshape.outputs[0], whole
-    if len(shape) < 3:
+    if len(shape) < 3 or (arranged := _arrangement(shape)) is None:
         return None
-    scores, last = _scores(given, facts), _mixing(weights, covers, facts)
-    if scores is None or last is None:
+    grid, layout = arranged
+    scores = ScoreReader(facts, grid.sizes).read(given, layout)
+    mixing = scores and _mixing(weights, layout, scores, covers, facts, grid.sizes)
+    if scores is None or mixing is None:
         if shape[-1] == shape[-2] and not fixed(shape[-1]):
             raise Left("its scores or weights pass through an operator that pack cannot follow")
         return None
-    if len(shape) != 4 or shape[2] != shape[3]:
-        raise Left("its scores are not [batch, heads, steps, steps] for every input")
     if facts.dtype(given) != FLOAT:
         raise Left("it is not float32")
     covers += scores.nodes
     for output in (output for node in covers for output in node.outputs):
-        users = set(output.consumers()) - {*covers, last}
+        users = set(output.consumers()) - {*covers, mixing[0]}
         if any(kind(node) != "Shape" for node in users) or output.is_graph_output():
             raise Left("its scores or weights are used elsewhere")
-    q, k = (_unscaled(x, scores, facts) for x in operands(scores.product, 2))
-    v, dims = operands(last, 2)[1], facts.dims(q)
-    if dims[:3] != shape[:3] or facts.dims(v) != dims:
-        raise Left("its queries and values differ in shape")
-    if facts.dims(k) != [*dims[:2], dims[3], dims[2]]:
-        raise Left("its queries and keys differ in shape")
-    heads, head_size = fixed_size(dims[1]), fixed_size(dims[3])
-    layout = (BATCH, Axis("", heads), STEPS, Axis("", head_size))
-    reads = [(q, layout), (k, (*layout[:2], layout[3], STEPS)), (v, layout)]
-    sizes, arithmetic = {"B": dims[0], "T": dims[2]}, (scores.scale, scores.factors)
-    return FoundAttention(
-        last, reads, [layout], sizes, heads, head_size, *arithmetic, tuple(scores.terms), covers
-    )
+    return _assembled(assembly, grid, scores, *mixing, covers)
 
 
-def _scores(value: ir.Value, facts: Facts, depth: int = 0) -> _Scores | None:
-    """Back from the softmax, to the product."""
-    node = value.producer()
-    if node is None or depth > _LONGEST_CHAIN or facts.observed(value) is not None:
+def _around(softmax: ir.Node, covers: list[ir.Node], facts: Facts) -> tuple[ir.Value, ir.Value]:
+    """Its input and its output, past what changes no weight."""
+    given, weights = operands(softmax, 1)[0], softmax.outputs[0]
+    # Before opset 13 a softmax flattened its input, which an upgrade spells out.
+    if kind(flatten := given.producer()) == "Flatten" and len(weights.consumers()) == 1:
+        reshape, whole = weights.consumers()[0], facts.dims(flatten.inputs[0])
+        restores = kind(reshape) == "Reshape" and facts.shape(reshape.outputs[0]) == whole
+        if restores and whole[-1] == facts.dims(given)[-1]:
+            covers += [flatten, reshape]
+            given, weights = flatten.inputs[0], reshape.outputs[0]
+    if (
+        kind(shift := given.producer()) == "Sub"
+        and kind(top := shift.inputs[1].producer()) == "ReduceMax"
+    ):
+        is_by_row = facts.shape(top.outputs[0]) == [*facts.dims(given)[:-1], 1]
+        if is_by_row and top.inputs[0] is shift.inputs[0]:
+            covers += [shift, top]
+            given = shift.inputs[0]
+    return given, weights
+
+
+def _arrangement(shape: Sequence[Size]) -> tuple[Grid, Layout] | None:
+    """Scores are `[batch, heads..., queries, keys]`. The batch's axis may hold heads too."""
+    first, *heads, queries, keys = shape
+    count, batch = (1, first) if fixed(first) else first.as_coeff_Mul()
+    if not all(map(fixed, heads)):
         return None
-    if kind(node) == "MatMul":
-        return _Scores(node, [node])
-    for index, x in enumerate(node.inputs if kind(node) in _ON_SCORES else ()):
-        if x and facts.shape(x) == facts.shape(value) and (scores := _scores(x, facts, depth + 1)):
-            scores.nodes.append(node)
-            return scores if _take_in(node, index, scores, facts) else None
-    return None
+    leading = (Axis("B", int(count)), *(Axis("", int(size)) for size in heads))
+    return Grid(batch, queries, keys, number(0)), (*leading, Axis("Q"), Axis("K"))
 
 
-def _take_in(node: ir.Node, index: int, scores: _Scores, facts: Facts) -> bool:
-    """Notes what the node does to its input `index`, if a scale and a bias can do the same."""
-    others = [x for i, x in enumerate(node.inputs) if i != index and x is not None]
-    steps, number = facts.dims(node.outputs[0])[-1], _number(others[-1], facts) if others else None
-    if kind(node) == "Add":
-        scores.terms.append(Term("add", operand(facts, others[0], steps)))
-    elif kind(node) == "Where" and index and number is not None and number <= MASK_FILL:
-        mask = operand(facts, others[0], steps)
-        scores.terms.append(Term("fill unless" if index == 1 else "fill if", mask, number))
-    elif kind(node) == "Max" and len(others) == 1 and number == LOWEST:
-        scores.terms += [Term("clamp", others[0], LOWEST)] * bool(scores.terms)
-    else:
-        return _passes_on(node, facts) or (not scores.terms and _scales(node, index, scores, facts))
-    return True
-
-
-def _scales(node: ir.Node, index: int, scores: _Scores, facts: Facts) -> bool:
-    """Notes it if the node multiplies its input `index` by a single number."""
-    if kind(node) != "Mul" and (kind(node), index) != ("Div", 0):
-        return False
-    factor, power = operands(node, 2)[1 - index], 1 if kind(node) == "Mul" else -1
-    if any(size != 1 for size in facts.shape(factor) or ()) or facts.observed(factor) is None:
-        return False
-    literal = facts.literal(factor)
-    if literal is not None and literal.item() and math.isfinite(literal.item()):
-        scores.scale *= literal.item() ** power
-    else:
-        scores.factors.append((factor, power))
-    return True
-
-
-def _unscaled(x: ir.Value, scores: _Scores, facts: Facts) -> ir.Value:
-    if (node := x.producer()) is not None:
-        for index, source in enumerate(operands(node, 2)):
-            if facts.shape(source) == facts.shape(x) and _scales(node, index, scores, facts):
-                return source
-    return x
-
-
-def _mixing(weights: ir.Value, covers: list[ir.Node], facts: Facts) -> ir.Node | None:
-    """On from the softmax, to the product with the values."""
-    while True:
+def _mixing(
+    weights: ir.Value,
+    layout: Any,
+    scores: Scores,
+    covers: list[ir.Node],
+    facts: Facts,
+    sizes: Sizes,
+) -> tuple[ir.Node, ir.Value, Layout] | None:
+    """On from the softmax: the product with the values, and the weights as it gets them."""
+    while layout is not None:
         users = {kind(node): node for node in weights.consumers() if kind(node) != "Shape"}
-        if "MatMul" in users:
-            return users["MatMul"] if users["MatMul"].inputs[0] is weights else None
+        if last := next((users[name] for name in PRODUCTS if name in users), None):
+            return last, weights, layout
         if set(users) == {"IsNaN", "Where"}:  # Zeros for a query with every key shut.
             node, test = users["Where"], users["IsNaN"]
             condition, fill, otherwise = node.inputs
-            if (condition, _number(fill, facts), otherwise) != (test.outputs[0], 0, weights):
+            if (condition, number_in(fill, facts), otherwise) != (test.outputs[0], 0, weights):
                 return None
             covers.append(test)
-        elif len(users) != 1 or not _passes_on(node := next(iter(users.values())), facts):
+        elif len(users) != 1:
+            return None
+        elif kind(node := next(iter(users.values()))) in RESHAPES:
+            layout = layouts.reshaped(layout, facts.dims(node.outputs[0]), sizes)
+        elif not passes_on(node, facts) and not _zeroes_shut_keys(node, scores, facts):
             return None
         covers.append(node)
         weights = node.outputs[0]
+    return None
 
 
-def _passes_on(node: ir.Node, facts: Facts) -> bool:
-    if kind(node) == "Dropout":
-        training = operands(node, 3)[2]
-        return training is None or _number(training, facts) == 0
-    same_type = facts.dtype(operands(node, 1)[0]) == facts.dtype(node.outputs[0])
-    return kind(node) in ("Identity", "Cast") and same_type
+def _zeroes_shut_keys(node: ir.Node, scores: Scores, facts: Facts) -> bool:
+    """With the mask that the scores had. That is as if they had been -inf, and is noted so."""
+    condition, *choices = operands(node, 3)
+    if (
+        kind(node) != "Where"
+        or not scores.terms
+        or (last := scores.terms[-1]).value is not condition
+    ):
+        return False
+    if last.how not in ("fill if", "fill unless") or last.number > LOWEST:
+        return False
+    if number_in(choices[last.how == "fill unless"], facts) != 0:
+        return False
+    scores.terms[-1] = last._replace(number=-math.inf)
+    return True
 
 
-def _number(value: ir.Value | None, facts: Facts) -> float | None:
-    array = facts.constant(value)
-    return float(np.asarray(array).item()) if array is not None and array.size == 1 else None
+def _assembled(
+    assembly: Assembly,
+    grid: Grid,
+    scores: Scores,
+    last: ir.Node,
+    weights: ir.Value,
+    layout: Layout,
+    covers: list[ir.Node],
+) -> FoundAttention:
+    facts, (main, *others) = assembly.facts, sorted(scores.products, key=lambda p: bool(p.buckets))
+    if main.buckets or any(product.buckets is None for product in others):
+        raise Left(_UNKNOWN_TERM)
+    q, k, head_size = _factors(main, "Q", facts, grid.sizes)
+    v, result = _values(last, weights, layout, head_size, facts, grid.sizes)
+    if q.width != head_size * math.prod(axis.size for axis in layout):
+        raise Left(_UNLIKE)
+    scale = main.scale.times(q.scale).times(k.scale)
+    grid, kv, caches = assembly.before_cache([k, v], grid, [*covers, last])
+    relative: list[Relative | None] = [None, None]
+    for product in others:
+        side = int("Q" not in factors(product.layout))
+        if scale.factors or relative[side] or caches:
+            raise Left(_UNKNOWN_TERM)
+        relative[side] = _relative(assembly, grid, product, (q, k)[side], scale.number)
+    if len({term.rows for term in relative if term}) > 1:
+        raise Left(_UNKNOWN_TERM)
+    parts = {"scale": scale, "cap": scores.cap, "relative": relative, "inner": covers}
+    return assembly.attention(
+        last, [q, *kv], result, grid, head_size, scores.terms, caches, **parts
+    )
+
+
+def _factors(
+    product: Product, first: str, facts: Facts, sizes: Sizes
+) -> tuple[Operand, Operand, int]:
+    """The operand that has the axis `first`, the other one, and the size that is summed over."""
+    if (letters := letters_of(product.node, facts)) is None:
+        raise Left(_UNLIKE)
+    axes, found = dict(zip(letters[2], product.layout, strict=True)), []
+    (inner,) = {*letters[0], *letters[1]} - {*letters[2]}
+    if inner not in letters[0]:
+        raise Left(_UNLIKE)
+    head_size = fixed_size(facts.dims(operands(product.node, 1)[0])[letters[0].index(inner)])
+    for x, own in zip(operands(product.node, 2), letters, strict=False):
+        layout = _by_letters(x, own, axes, inner, head_size, facts, sizes)
+        found.append(traced(x, layout, head_size, facts, sizes))
+    a, b = found if first in factors(found[0].layout) else found[::-1]
+    return a, b, head_size
+
+
+def _values(
+    last: ir.Node, weights: ir.Value, layout: Layout, head_size: int, facts: Facts, sizes: Sizes
+) -> tuple[Operand, Layout]:
+    """The values, and the layout of the result."""
+    place, letters = list(last.inputs).index(weights), letters_of(last, facts)
+    if letters is None:
+        raise Left(_UNLIKE)
+    axes, v = dict(zip(letters[place], layout, strict=True)), operands(last, 2)[1 - place]
+    own = "".join({*letters[2]} - {*axes})
+    result = _by_letters(last.outputs[0], letters[2], axes, own, head_size, facts, sizes)
+    layout = _by_letters(v, letters[1 - place], axes, own, head_size, facts, sizes)
+    if "K" in factors(result) or "K" not in factors(layout) or "Q" in factors(layout):
+        raise Left(_UNLIKE)
+    return traced(v, layout, head_size, facts, sizes, scaled=False), result
+
+
+def _by_letters(
+    x: ir.Value,
+    letters: str,
+    axes: dict[str, Axis],
+    inner: str,
+    head_size: int,
+    facts: Facts,
+    sizes: Sizes,
+) -> Layout:
+    """Its layout, where `inner` is the axis within a head. Heads may share it by broadcasting."""
+    if len(inner) != 1 or inner not in letters:
+        raise Left(_UNLIKE)
+    whole = tuple(axes.get(letter, Axis("", head_size)) for letter in letters)
+    layout = layouts.of_operand(facts.dims(x), whole, sizes)
+    is_last = all(axis.size == 1 for axis in whole[letters.index(inner) + 1 :])
+    if layout is None or not is_last or layout[letters.index(inner)].size != head_size:
+        raise Left(_UNLIKE)
+    # Only the last axes of heads may be shared, so that a key head serves a run of heads.
+    shared = [a != b for a, b in zip(layout, whole, strict=True) if b.size > 1][
+        : -1 if head_size > 1 else None
+    ]
+    lost = {*factors(whole)} - {*factors(layout)}
+    if shared != sorted(shared) or lost & ({*"QKN"} if "N" in factors(whole) else {*"BQK"}):
+        raise Left(_UNLIKE)
+    return layout
+
+
+def _relative(
+    assembly: Assembly, grid: Grid, product: Product, own: Operand, scale: float
+) -> Relative:
+    facts, (indices, layout) = assembly.facts, product.buckets or (None, ())
+    rows = fixed(facts.dims(product.node.outputs[0])[product.layout.index(Axis("N"))])
+    if not rows or indices is None or facts.observed(indices) is None:
+        raise Left(_UNKNOWN_TERM)
+    table, x, head_size = _factors(product, "N", facts, {**grid.sizes, "N": number(rows)})
+    ratio = product.scale.times(table.scale).times(x.scale)
+    buckets = assembly.reader(grid).read(indices, layout).formula
+    is_same = (x.value, x.layout) == (own.value, own.layout) and not ratio.factors
+    is_table = facts.is_weight(table.value) and "B" not in factors(table.layout)
+    heads = math.prod(axis.size for axis in product.layout)
+    if not (is_same and is_table and buckets.axes == {"D"} and table.width == heads * head_size):
+        raise Left(_UNKNOWN_TERM)
+    own.passed += x.passed
+    return Relative((table.value, table.layout), rows, buckets, ratio.number / scale)
