@@ -10,13 +10,14 @@ import numpy as np
 import onnx
 
 from onnxseq.analysis.dataflow import Dataflow
-from onnxseq.analysis.inputs import generate, remasked, sentence_lengths
+from onnxseq.analysis.inputs import generate, remasked, sentence_lengths, with_past
 from onnxseq.analysis.roles import fixed_batch, roles_of
 from onnxseq.model.protos import metadata_of, walk
 from onnxseq.model.signature import METADATA_KEY, Signature
 from onnxseq.runtime.feeds import Feeds
 
 LONGEST_CHECKED = 1024  # Beyond it, only a proof or a guard will do.
+_PAST = 7  # steps of a cache
 _MOST_THRESHOLDS = 6
 _LARGEST_VARIED = 2**12  # elements of a default. Larger ones are weights that a file lists too.
 
@@ -79,6 +80,9 @@ class Cases:
             for how in ("left padding", "holes", "an empty row", "a soft mask"):
                 if feeds := remasked(self.roles, first, how):
                     cases.append(Case(how, feeds, True))
+        if feeds := with_past(self.roles, first, _PAST):
+            cases.append(Case("a cache with steps", feeds, True))
+        cases += self._with_two_lengths(first)
         if defaults := dict(self._other_defaults()):
             cases.append(Case("other values for defaults", first | defaults, True))
         cases += [Case(name, first | feeds, True) for name, feeds in self._other_settings(first)]
@@ -93,7 +97,8 @@ class Cases:
     def probes(self, sample: Feeds | None = None) -> Iterator[Feeds]:
         """Batches to learn a model's values from, until it takes one."""
         for lengths in ([5, 53, 18], [5, 13, 8], [211, 480, 300]):
-            yield self.batch(lengths)
+            yield from filter(None, [with_past(self.roles, batch := self.batch(lengths), _PAST)])
+            yield batch
         if sample is not None:  # For inputs, such as a state or a setting, that cannot be made up.
             fixed = (r.port.name for r in self.roles if r.batch_axis is None and not r.time_axes())
             yield self.batch([5, 53, 18]) | {name: sample[name] for name in fixed}
@@ -114,6 +119,17 @@ class Cases:
             case = Case(name, self.batch(lengths), True, case)
         assert case is not None
         return case
+
+    def _with_two_lengths(self, first: Feeds) -> Iterator[Case]:
+        """Inputs whose steps have different names, as a source's and a target's, differ in them."""
+        timed = [role for role in self.roles if role.time_axes() and not role.port.ragged]
+        symbols = {r.port.name: (r.port.shape or ())[r.time_axes()[0]] for r in timed}
+        if len(kinds := [*dict.fromkeys(symbols.values())]) != 2:
+            return
+        other = self.batch([9, 1, 20, 0, 3, 12, 2], 1)
+        for symbol in kinds:
+            shorter = {name: other[name] for name, own in symbols.items() if own == symbol}
+            yield Case(f"fewer steps in {symbol}", first | shorter, True)
 
     def _other_settings(self, feeds: Feeds) -> Iterator[tuple[str, Feeds]]:
         """Values of the inputs that are one number, which may choose another branch of an If."""

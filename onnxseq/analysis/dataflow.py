@@ -27,6 +27,8 @@ _MOVES = {
     *("FromSamples", "FromPadded", "ToPadded"),
 }
 _KEEP_IDS = {*_MOVES, "Where", "Add", "Sub"}
+_KEEP_KEYS = {*_MOVES, "Mul"}
+_ATTENDING = ("MatMul", "Einsum", "Attention", "MultiHeadAttention")
 _KEEP_LENGTHS = {*_KEEP_IDS, "Div", "Floor", "Ceil", "Max", "Min", "Clip"}
 _ORDERS: dict[str, Callable[..., Any]] = {
     "Less": np.less,
@@ -56,6 +58,8 @@ _KEY_MASKS = {
     "EmbedLayerNormalization": 7,
     "QEmbedLayerNormalization": 7,
 }
+# Which inputs of an operator are earlier keys and values, `[batch, heads, steps, head size]`.
+_PASTS = {"Attention": (4, 5), "MultiHeadAttention": (6, 7), "GroupQueryAttention": (3, 4)}
 # For each input of an operator that is ids, the input that is their table.
 _TABLES = {
     **{name: {1: 0} for name in ("Gather", "GatherBlockQuantized")},
@@ -99,6 +103,20 @@ class Dataflow:
             if self._table(node, position) and self.is_time_major(node.output[0]):
                 return True
         return False
+
+    def cache_axis(self, name: str, rank: int) -> int | None:
+        """The axis along which the model puts new steps after those of this input."""
+        for node, position in (
+            self._reached(name, ("Identity", "Cast", "Concat")) if rank > 2 else ()
+        ):
+            if position in _PASTS.get(node.op_type, ()) and rank == 4:
+                return 2
+            is_first = node.op_type == "Concat" and position == 0 and len(node.input) == 2
+            if is_first and any(
+                n.op_type in _ATTENDING for n, _ in self._reached(node.output[0], _KEEP_KEYS)
+            ):
+                return _attribute(node, "axis") % rank
+        return None
 
     def counts_steps(self, name: str) -> bool:
         """Whether the value is given to an operator as lengths, or compared with positions."""

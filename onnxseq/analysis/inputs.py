@@ -36,6 +36,8 @@ def generate(signature: Signature, roles: Sequence[Role], lengths: list[int], se
         for axis, dim in enumerate(port.shape):
             if isinstance(dim, int):
                 shape.append(dim)
+            elif axis == role.cache_axis:
+                shape.append(0)
             elif axis == role.batch_axis:
                 shape.append(sum(lengths) if port.ragged else len(lengths))
             elif signature.built_here or port.ragged:
@@ -79,6 +81,21 @@ def remasked(roles: Sequence[Role], feeds: Feeds, how: str) -> Feeds | None:
         elif how == "a soft mask" and role.kind == MASK and rows.dtype.kind == "f":
             rows[:, 1::3] = 0.4
     return None if all(np.array_equal(changed[name], feeds[name]) for name in feeds) else changed
+
+
+def with_past(roles: Sequence[Role], feeds: Feeds, steps: int) -> Feeds | None:
+    """The batch after that many earlier steps, some of them padding. None without a cache."""
+    rng, changed = np.random.default_rng(steps), dict(feeds)
+    for role in roles:
+        name, shape = role.port.name, list(feeds[role.port.name].shape)
+        is_mask = role.kind == MASK and "encoder" not in name.lower()
+        if (axis := role.grid[1] if is_mask else role.cache_axis) is not None:
+            shape[axis] = steps
+            earlier = fill(role, shape, rng).astype(feeds[name].dtype)
+            if is_mask:
+                role.rows(earlier)[1::2, : steps // 2] = role.padding
+            changed[name] = np.concatenate([earlier, feeds[name]], axis)
+    return changed if any(role.cache_axis is not None for role in roles) else None
 
 
 def _inner_axis(roles: Sequence[Role]) -> tuple[int | None, int]:

@@ -18,6 +18,7 @@ COUNTS = "counts"  # lengths within each step, such as a sentence's words in a d
 _BATCH_NAME = re.compile(r"batch|^(n|b|bs|rows)$", re.IGNORECASE)
 _TIME_NAME = re.compile(r"seq|time|len|step|frame|token|sample|^[tls]$", re.IGNORECASE)
 _RATE_NAME = re.compile(r"^sr$|sampl(e|ing)_?rate", re.IGNORECASE)
+_CACHE_NAME = re.compile(r"past|cache", re.IGNORECASE)
 _SAMPLE_RATE = 16000
 _KINDS_BY_NAME = {TYPES: r"(type|segment)_ids$", POSITIONS: r"position_ids$"}
 LENGTHS_NAME = re.compile(r"len(gth)?s?($|_)", re.IGNORECASE)
@@ -34,6 +35,7 @@ class Role:
     #: Whether it also shuts out other ids than `padding`, which is then only the likeliest.
     is_ambiguous: bool = False
     setting: int | None = None  # a value that suits a single number, such as a sample rate
+    cache_axis: int | None = None  # of earlier steps' keys or values, which may be none
     values: np.ndarray | None = field(default=None, compare=False)  # of an example's real steps
 
     def time_axes(self) -> list[int]:
@@ -99,6 +101,7 @@ def roles_of(
     roles = [_with_kind(role, ports, flow) for role in roles]
     batch = _batch_symbol(roles)
     roles = [replace(role, batch_axis=_batch_axis(role, batch, flow)) for role in roles]
+    roles = [_with_cache(role, flow) for role in roles]
     has_batch = any(role.batch_axis is not None for role in roles)
     return [replace(r, batch_axis=1) if has_batch and _is_state(r) else r for r in roles]
 
@@ -183,6 +186,17 @@ def _with_kind(role: Role, ports: Sequence[Port], flow: Dataflow) -> Role:
     if padding is None and is_named:
         padding = int("pad" in name.lower())
     return role if padding is None else replace(role, kind=MASK, padding=padding)
+
+
+def _with_cache(role: Role, flow: Dataflow) -> Role:
+    """Two inputs that are merely joined, as a prefix is, have fewer axes than keys by head."""
+    rank = len(role.port.shape or ())
+    axis = (
+        flow.cache_axis(role.port.name, rank)
+        if rank == 4 or _CACHE_NAME.search(role.port.name)
+        else None
+    )
+    return replace(role, cache_axis=axis) if [axis] == role.time_axes() else role
 
 
 def _is_state(role: Role) -> bool:

@@ -235,12 +235,24 @@ def _embedding(shapes: Shapes, node: ir.Node) -> Found:
 
 @_rule(*microsoft("Attention", "QAttention", "MultiHeadAttention"))
 def _fused_attention(shapes: Shapes, node: ir.Node) -> Found:
-    return [[*_inputs(shapes, node)[0][:2], _width(shapes, node)]]
+    presents = _presents(shapes, node, 6) if node.op_type == "MultiHeadAttention" else []
+    return [[*_inputs(shapes, node)[0][:2], _width(shapes, node)], *presents]
 
 
 @_rule("Attention")
 def _attention(shapes: Shapes, node: ir.Node) -> Found:
     q, _, v, *_ = _inputs(shapes, node)
     if len(q) == 4:
-        return [[*q[:3], v[3]]]
-    return [[*q[:2], _width(shapes, node) if fixed(v[2]) else None]]
+        return [[*q[:3], v[3]], *_presents(shapes, node, 4)]
+    return [[*q[:2], _width(shapes, node) if fixed(v[2]) else None], *_presents(shapes, node, 4)]
+
+
+def _presents(shapes: Shapes, node: ir.Node, place: int) -> Found:
+    """The keys and values that it hands out, after the earlier ones of input `place`."""
+    q, k, *others = _inputs(shapes, node)
+    past = next(iter(others[place - 2 :]), None) or [0] * 4
+    seen = (shapes.seen_shape(y) for y in node.outputs[1:3])
+    return [
+        [q[0], number(n[1]), past[2] + k[-2], number(n[3])] if k and len(n) == 4 else []
+        for n in seen
+    ]

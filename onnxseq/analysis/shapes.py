@@ -17,7 +17,7 @@ import onnx_ir as ir
 
 from onnxseq.analysis import shape_rules, size_arithmetic
 from onnxseq.analysis.algebra import Algebra, Size, fixed, number
-from onnxseq.model.nodes import kind, needed
+from onnxseq.model.nodes import attribute, kind, needed
 
 _MOST_ENTRIES = 16  # of a tensor whose contents are followed: a shape, or a part of one
 _RANDOM = ("Random", "Bernoulli", "Multinomial", "Dropout")
@@ -44,7 +44,7 @@ class Shapes:
             self._shapes[value] = [
                 number(n)
                 if _is_declared(value, i)
-                else self.algebra.symbol((value, i), n, positive=True)
+                else self.algebra.symbol((value, i), n, **{_sign(value, i): True})
                 for i, n in enumerate(run[value].shape)
             ]
         for node in graph:
@@ -62,6 +62,9 @@ class Shapes:
             return self._run[value]
         assert value.const_value is not None
         return value.const_value.numpy()
+
+    def seen_shape(self, value: ir.Value) -> tuple[int, ...]:
+        return self._run[value].shape if value in self._run else ()
 
     def constant(self, value: ir.Value | None) -> Any:
         """Its Python value, or None unless it is steady."""
@@ -145,6 +148,18 @@ class Shapes:
             ]
             for y in node.outputs
         ]
+
+
+def _sign(value: ir.Value, axis: int) -> str:
+    """An axis that is continued, as that of a cache is, may be empty when the batch is not."""
+    rank, pending = len(value.shape or ()), list(value.uses())
+    while rank > 2 and pending:
+        node, place = pending.pop()
+        is_joined = kind(node) == "Concat" and attribute(node, "axis") % rank == axis
+        if is_joined or (place > 2 and axis == 2 and node.op_type.endswith("Attention")):
+            return "nonnegative"
+        pending += node.outputs[0].uses() if kind(node) in ("Identity", "Cast") else ()
+    return "positive"
 
 
 def _is_declared(value: ir.Value, axis: int) -> bool:

@@ -22,6 +22,7 @@ from onnxseq.packing.match.attention import Cache, FoundAttention, Relative
 from onnxseq.packing.match.formulas import Formula, Grid
 from onnxseq.packing.match.gates import Gate
 from onnxseq.packing.match.masking import Masking
+from onnxseq.packing.match.operands import Scale
 from onnxseq.packing.positions import Positions
 
 
@@ -71,16 +72,11 @@ class AttentionBuilder:
         )
         keys = keys or self._keys(found, kv)
         q = _with_bias(op, found, 0, q)
-        for factor, power in found.scale.factors:
-            number = op.Squeeze(self.facts.view(op, factor))
-            q = op.Mul(q, number) if power > 0 else op.Div(q, number)
+        q = self._scaled(q, Scale(factors=found.scale.factors))
         masks = self.positions.masks(masking.grid)
         bias, width = masks.bias(masking.bias), found.heads * found.head_size
         if _is_plain(found):
-            if not math.isclose(
-                ratio := found.scale.number * found.head_size**0.5, 1, rel_tol=1e-6
-            ):
-                q = op.Mul(q, constant(op, ratio, FLOAT))
+            q = self._scaled(q, Scale(found.scale.number * found.head_size**0.5))
             inputs = (_rows(frame, q, width), *keys[:3], bias, bias and keys.positions)
             return emit(op, Attention(found.heads), *inputs)  # type: ignore[no-any-return]
         positions = frame.positions
@@ -162,23 +158,24 @@ class AttentionBuilder:
 
     def _relative(self, grid: Grid, terms: Sequence[Relative | None]) -> list[ir.Value | None]:
         """The buckets, and the two tables."""
-        op, (first, second) = self.op, terms
-        if (either := first or second) is None:
+        if (either := next(filter(None, terms), None)) is None:
             return []
-        tables = []
-        for term in terms:
-            x = term and self.facts.view(op, term.table[0])
-            if term is not None:
-                x = arranged(op, x, term.table[1], {"N": term.rows}, ("N", ""))  # type: ignore[arg-type,dict-item]
-                x = (
-                    x
-                    if math.isclose(term.scale, 1, rel_tol=1e-6)
-                    else op.Mul(x, constant(op, term.scale, FLOAT))
-                )
-                x.dtype = FLOAT
-            tables.append(x)
+        tables = [term and self._table(term) for term in terms]
         formulas = ((term or either).buckets for term in terms)
         return [self._buckets(grid, either.rows, *formulas), *tables]
+
+    def _table(self, term: Relative) -> ir.Value:
+        x, layout = term.table
+        rows = arranged(self.op, self.facts.view(self.op, x), layout, {"N": term.rows}, ("N", ""))
+        return _like(self._scaled(rows, term.scale), rows)
+
+    def _scaled(self, x: ir.Value, scale: Scale) -> ir.Value:
+        op = self.op
+        for factor, power in scale.factors:
+            number = op.Squeeze(self.facts.view(op, factor))
+            x = op.Mul(x, number) if power > 0 else op.Div(x, number)
+        is_one = math.isclose(scale.number, 1, rel_tol=1e-6)
+        return x if is_one else op.Mul(x, constant(op, scale.number, FLOAT))
 
     def _new_buckets(self, grid: Grid, count: int, *formulas: Formula) -> ir.Value:
         op, masks = self.op, self.positions.masks(grid)

@@ -137,7 +137,7 @@ class Part:
 
 
 def reshaped(
-    op: Op, x: ir.Value, sizes: Mapping[str, ir.Value], parts: Sequence[Sequence[str | int]]
+    op: Op, x: ir.Value, sizes: Mapping[str, ir.Value | int], parts: Sequence[Sequence[str | int]]
 ) -> ir.Value:
     """`parts` are the factors of each axis."""
     axes: list[ir.Value | int] = []
@@ -157,7 +157,7 @@ def reshaped(
 
 
 def arranged(
-    op: Op, x: ir.Value, layout: Layout, sizes: Mapping[str, ir.Value], order: Sequence[str]
+    op: Op, x: ir.Value, layout: Layout, sizes: Mapping[str, ir.Value | int], order: Sequence[str]
 ) -> ir.Value:
     """With an axis for each symbol of `order`, where "" is all features, and 1 for one it lacks."""
     parts = factors(layout)

@@ -3,8 +3,10 @@
 import functools
 import warnings
 
+import numpy as np
 import torch
 
+from support import numbers
 from support.pack_sources import VOCABULARY, torchscript
 
 WINDOW = 6
@@ -21,6 +23,7 @@ _COMMON = {
 }
 _GROUPED = {"num_key_value_heads": 2, "head_dim": 8}
 _ALTERNATING = {"sliding_window": WINDOW, "layer_types": ["sliding_attention", "full_attention"]}
+_CACHE = [f"{layer}.{name}" for layer in range(2) for name in ("key", "value")]
 _T5 = {"d_kv": 8, "d_ff": 32, "num_decoder_layers": 2, "decoder_start_token_id": 0}
 _BART = {
     "decoder_layers": 2,
@@ -81,6 +84,22 @@ class TargetScorer(Wrapped):
         )[0]
 
 
+class Cached(Wrapped):
+    """A decoder as Optimum exports it, with the keys and values of earlier steps."""
+
+    inputs = (*Wrapped.inputs, "position_ids", *(f"past_key_values.{name}" for name in _CACHE))
+
+    def forward(self, input_ids, attention_mask, position_ids, *past):
+        from transformers import DynamicCache
+
+        cache = DynamicCache()
+        for layer in range(len(past) // 2):
+            cache.update(*past[2 * layer : 2 * layer + 2], layer)
+        given = {"attention_mask": attention_mask, "position_ids": position_ids}
+        y = self.model(input_ids=input_ids, past_key_values=cache, use_cache=True, **given)[0]
+        return y, *(x for layer in cache.layers for x in (layer.keys, layer.values))
+
+
 def _likelihood(logits, targets, counts):
     return (logits.log_softmax(-1).gather(-1, targets[..., None])[..., 0] * counts).sum(1)
 
@@ -112,6 +131,7 @@ ARCHITECTURES = {
     "Falcon": ("FalconModel", Encoder, {}),
     "BLOOM": ("BloomModel", Encoder, {}),
     "MPT": ("MptModel", Encoder, {}),
+    "Qwen3 with a cache": ("Qwen3Model", Cached, _GROUPED),
     "GPT-2 scorer": ("GPT2LMHeadModel", Scorer, {}),
     "T5 scoring targets": ("T5ForConditionalGeneration", TargetScorer, _T5),
     "BART scoring targets": ("BartForConditionalGeneration", TargetScorer, _BART),
@@ -133,24 +153,47 @@ def module_of(name, attention="eager", **settings):
     return wrapper(model).eval()
 
 
+def axes_of(name):
+    if name.startswith(("past", "present")):
+        return {0: "batch", 2: "earlier" if name.startswith("past") else "keys"}
+    return {0: "batch", 1: "targets" if "decoder" in name else "steps"}
+
+
+def feeds_for(names, mask, target_mask=None, past=0, seed=0):
+    """The `past` steps of a cache are real in every other row."""
+    rng, mask, feeds = np.random.default_rng(seed), np.asarray(mask, np.int64), {}
+    for name in names:
+        own = np.asarray(target_mask, np.int64) if "decoder" in name else mask
+        if name.startswith("past"):
+            feeds[name] = numbers(rng, (len(mask), 2, past, 8))
+        elif "mask" in name:
+            feeds[name] = np.hstack([np.arange(len(own))[:, None].repeat(past, 1) % 2, own])
+        elif name == "position_ids":
+            feeds[name] = past + np.maximum(own.cumsum(1) - 1, 0)
+        else:
+            feeds[name] = rng.integers(2, VOCABULARY, own.shape)
+    return feeds
+
+
 def export(module, exporter, opset=None):
-    sizes = {"steps": 2 * WINDOW + 1, "targets": 5}
-    symbols = {name: "targets" if "decoder" in name else "steps" for name in module.inputs}
-    args = tuple(
-        (torch.arange(sizes[steps]) < torch.tensor([[99], [2], [4]])).long()
-        * (1 if "mask" in name else 5)
-        for name, steps in symbols.items()
-    )
-    axes = {name: {0: "batch", 1: steps} for name, steps in symbols.items()}
+    masks = (np.arange(n) < np.array([[n], [2], [4]]) for n in (2 * WINDOW + 1, 5))
+    is_cached = isinstance(module, Cached)
+    args = tuple(map(torch.from_numpy, feeds_for(module.inputs, *masks, 6 * is_cached).values()))
+    axes = {name: axes_of(name) for name in module.inputs}
+    outputs = {"output": axes_of(module.inputs[-1]) if module(*args)[0].ndim == 2 else {0: "batch"}}
+    if is_cached:
+        axes["attention_mask"] = {0: "batch", 1: "keys"}
+        outputs = {name: axes_of(name) for name in ("output", *(f"present.{n}" for n in _CACHE))}
     if exporter == "torchscript":
-        result = list(axes.values())[-1] if module(*args).ndim == 3 else {0: "batch"}
-        return torchscript(module, args, axes, {"output": result}, opset or 17)
+        return torchscript(module, args, axes, outputs, opset or 17)
+    shapes = tuple(axes.values())
     with warnings.catch_warnings(action="ignore"):
         return torch.onnx.export(
             module,
             args,
-            dynamic_shapes=tuple(axes.values()),
-            output_names=["output"],
+            dynamic_shapes=(*shapes[:3], shapes[3:]) if is_cached else shapes,
+            input_names=list(axes),
+            output_names=list(outputs),
             opset_version=opset,
             verbose=False,
         ).model_proto

@@ -29,7 +29,7 @@ class Relative(NamedTuple):
     table: Read  # whose rows are "N"
     rows: int
     buckets: Formula
-    scale: float  # relative to that of the product of the two
+    scale: Scale  # of the table
 
 
 class Cache(NamedTuple):
@@ -83,7 +83,7 @@ class FoundAttention(Packable):
         values: list[ir.Value | None] = [factor for factor, _ in self.scale.factors]
         values += [cache.past for cache in self.caches]
         for term in filter(None, self.relative):
-            values += [term.table[0], *values_of(term.buckets)]
+            values += [term.table[0], *values_of(term.buckets), *(x for x, _ in term.scale.factors)]
         return [*values, *self.weights]
 
     def ignored_in_run(self, facts: Facts) -> np.ndarray:

@@ -20,6 +20,7 @@ from onnxseq.analysis.facts import Facts
 from onnxseq.analysis.layout import Axis, Layout, factors
 from onnxseq.graph.building import BOOL, INT64
 from onnxseq.model.nodes import ELEMENTWISE, RESHAPES, attribute, kind, operands
+from onnxseq.ops.attention.body import LOWEST
 from onnxseq.packing.match.formulas import Applied, Distance, Formula, Given, Grid
 from onnxseq.packing.match.gates import Choice, Flag, Gate, combined
 
@@ -215,6 +216,8 @@ class PairReader:
         summands: tuple[Reading, ...] = ()
         if name == "Add" and choice is None and {"Q", "K"} <= given.axes:
             summands = tuple(part for own in found for part in own.summands or (own,))
+        elif name == "Where" and choice is None:
+            summands = _filled_bias(given, *found)
         elif name == "Cast" and dtype == self.facts.dtype(operands(node, 1)[0]):
             return found[0]  # type: ignore[no-any-return]
         nonzero = _nonzero(found[0]).both(_nonzero(found[1])) if name == "Mul" else None
@@ -246,6 +249,16 @@ def _applied(given: Given, node: ir.Node, formulas: tuple[Formula | None, ...]) 
     axes = frozenset[str]().union(*(formula.axes for formula in formulas if formula))
     is_smaller = axes - {"H"} == {"D"} or axes < given.axes
     return Applied(node, formulas, axes) if is_smaller else given
+
+
+def _filled_bias(given: Given, mask: Reading, *sides: Reading) -> tuple[Reading, ...]:
+    """A bias by distance, replaced by the lowest float where masked, is the sum of the two."""
+    for is_kept, (bias, fill) in ((True, sides), (False, sides[::-1])):
+        is_lowest = fill.choice and fill.choice.gate == Gate() and fill.choice.if_open <= LOWEST
+        for form in mask.choice.forms() if mask.choice and is_lowest else ():
+            if fill.choice and form[1:] == (is_kept, not is_kept) and "D" in bias.formula.axes:
+                return bias, Reading(given, choice=Choice(form.gate, 0, fill.choice.if_open))
+    return ()
 
 
 def _distance(line: Line, dtype: ir.DataType) -> Distance:

@@ -19,7 +19,7 @@ from onnxseq.ops.attention.body import LOWEST
 from onnxseq.packing.match.assembly import Assembly
 from onnxseq.packing.match.attention import FoundAttention, Relative, fixed_size
 from onnxseq.packing.match.formulas import Grid
-from onnxseq.packing.match.operands import Operand, passes_on, traced
+from onnxseq.packing.match.operands import Operand, Scale, passes_on, traced
 from onnxseq.packing.match.scores import (
     PRODUCTS,
     Product,
@@ -158,9 +158,11 @@ def _assembled(
     relative: list[Relative | None] = [None, None]
     for product in others:
         side = int("Q" not in factors(product.layout))
-        if scale.factors or relative[side] or caches:
+        if relative[side] or caches or not all(_is_nonzero(x, facts) for x, _ in scale.factors):
             raise Left(_UNKNOWN_TERM)
-        relative[side] = _relative(assembly, grid, product, (q, k)[side], scale.number)
+        # The operator multiplies both terms by its scale, and the queries get the factors.
+        undone = Scale(1 / scale.number, [(x, -power) for x, power in scale.factors if not side])
+        relative[side] = _relative(assembly, grid, product, (q, k)[side], undone)
     if len({term.rows for term in relative if term}) > 1:
         raise Left(_UNKNOWN_TERM)
     parts = {"scale": scale, "cap": scores.cap, "relative": relative, "inner": covers}
@@ -231,19 +233,23 @@ def _by_letters(
 
 
 def _relative(
-    assembly: Assembly, grid: Grid, product: Product, own: Operand, scale: float
+    assembly: Assembly, grid: Grid, product: Product, own: Operand, undone: Scale
 ) -> Relative:
     facts, (indices, layout) = assembly.facts, product.buckets or (None, ())
     rows = fixed(facts.dims(product.node.outputs[0])[product.layout.index(Axis("N"))])
     if not rows or indices is None or facts.observed(indices) is None:
         raise Left(_UNKNOWN_TERM)
     table, x, head_size = _factors(product, "N", facts, {**grid.sizes, "N": number(rows)})
-    ratio = product.scale.times(table.scale).times(x.scale)
+    scale = product.scale.times(table.scale).times(x.scale).times(undone)
     buckets = assembly.reader(grid).read(indices, layout).formula
-    is_same = (x.value, x.layout) == (own.value, own.layout) and not ratio.factors
+    is_same = (x.value, x.layout) == (own.value, own.layout)
     is_table = facts.is_weight(table.value) and "B" not in factors(table.layout)
     heads = math.prod(axis.size for axis in product.layout)
     if not (is_same and is_table and buckets.axes == {"D"} and table.width == heads * head_size):
         raise Left(_UNKNOWN_TERM)
     own.passed += x.passed
-    return Relative((table.value, table.layout), rows, buckets, ratio.number / scale)
+    return Relative((table.value, table.layout), rows, buckets, scale)
+
+
+def _is_nonzero(value: ir.Value, facts: Facts) -> bool:
+    return bool(number_in(value, facts))
