@@ -15,6 +15,7 @@ from onnxseq.fusing.contrib import take_apart
 from onnxseq.fusing.match import Matcher
 from onnxseq.fusing.picks import Pick
 from onnxseq.fusing.rewrite import emit_found, join_projections
+from onnxseq.fusing.rotations import emit_rotations, rotations
 from onnxseq.fusing.rows import Rows
 from onnxseq.model.editor import drop_unused, editing
 from onnxseq.model.finishing import finished, output_ranks
@@ -49,17 +50,20 @@ def fuse_model(source: onnx.ModelProto, cases: Cases, sample: Feeds | None = Non
         output_ranks(model, facts.shape),
         set(model.graph),
     )
-    if not (blocks := list(Matcher(rows).blocks())):
+    blocks, turns = list(Matcher(rows).blocks()), list(rotations(rows))
+    if not blocks:
         return Fused(source)
     with editing(model, "fuse") as op:
         for found in blocks:
             emit_found(op, found, rows)
+        emit_rotations(op, turns, rows)
     drop_unused(model)
     pruned = _prune(model, rows)
     with editing(model, "fuse") as op:
         join_projections(op, rows)
     drop_unused(model)
-    new = Counter(n.op_type for n in model.graph if n.domain == Dense.domain and n not in before)
+    added = (node for node in model.graph if node not in before)
+    new = Counter(n.op_type for n in added if n.domain == Dense.domain or n.op_type == "Rotary")
     return Fused(finished(model, source, ranks), new, pruned)
 
 
