@@ -20,16 +20,16 @@ def peers_of(name):
     files = _files(name)
     peers = {f"onnxruntime, {kind}": stock(path) for kind, path in files.items()}
     peers |= {
-        "OpenVINO, float32": _openvino(files["float32"], "f32"),
-        "OpenVINO, int8": _openvino(files["int8"], "f32"),
+        "OpenVINO, float32": on_openvino(files["float32"], "f32"),
+        "OpenVINO, int8": on_openvino(files["int8"], "f32"),
         "CTranslate2, float32": _ctranslate2(name, "float32"),
         "CTranslate2, int8": _ctranslate2(name, "int8"),
-        "PyTorch, float32": _pytorch(module_of(name)),
+        "PyTorch, float32": on_pytorch(module_of(name)),
     }
     with warnings.catch_warnings(action="ignore"):
-        peers["PyTorch, int8"] = _pytorch(torch.ao.quantization.quantize_dynamic(module_of(name)))
+        peers["PyTorch, int8"] = on_pytorch(torch.ao.quantization.quantize_dynamic(module_of(name)))
     if "BF16" in openvino.Core().get_property("CPU", "OPTIMIZATION_CAPABILITIES"):
-        peers["OpenVINO, bf16"] = _openvino(files["float32"], "bf16")
+        peers["OpenVINO, bf16"] = on_openvino(files["float32"], "bf16")
     return peers
 
 
@@ -54,7 +54,7 @@ def _files(name):
     return files
 
 
-def _openvino(path, precision):
+def on_openvino(path, precision):
     options = {"INFERENCE_NUM_THREADS": 1, "INFERENCE_PRECISION_HINT": precision}
     request = openvino.Core().compile_model(path, "CPU", options).create_infer_request()
     return lambda feeds: request.infer(feeds, share_inputs=True, share_outputs=True)[0]
@@ -74,7 +74,7 @@ def _ctranslate2(name, precision):
     return run
 
 
-def _pytorch(module):
+def on_pytorch(module):
     torch.set_num_threads(1)
 
     @torch.inference_mode()

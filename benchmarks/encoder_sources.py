@@ -71,11 +71,15 @@ def file_of(name):
 
 
 def packed_file(name, int8):
+    return packed_from(file_of(name), int8)
+
+
+def packed_from(source, int8):
     """Kept until a source file of the package changes, since several benchmarks use it."""
-    path = file_of(name).with_name("onnxseq-int8.onnx" if int8 else "onnxseq.onnx")
+    path = source.with_name("onnxseq-int8.onnx" if int8 else "onnxseq.onnx")
     newest = max(file.stat().st_mtime for file in Path(onnxseq.__file__).parent.rglob("*.py"))
     if not path.exists() or path.stat().st_mtime < newest:
-        onnxseq.pack(file_of(name), path, int8=int8)
+        onnxseq.pack(source, path, int8=int8)
     return path
 
 

@@ -9,7 +9,7 @@ from encoder_sources import WORK
 
 sys.path.append(str(Path(__file__).parent.parent / "tests"))
 
-# name: the architecture in the tests, and its published settings
+# name: the architecture in the tests, its published settings, and the weights that a token meets
 MODELS = {
     "ModernBERT-base": (
         "ModernBERT",
@@ -21,6 +21,7 @@ MODELS = {
             "intermediate_size": 1152,
             "local_attention": 128,
         },
+        22 * 768 * (4 * 768 + 3 * 1152),
     ),
     "DeBERTa-v3-small": (
         "DeBERTa-v3",
@@ -32,6 +33,7 @@ MODELS = {
             "intermediate_size": 3072,
             "position_buckets": 256,
         },
+        6 * 768 * (4 * 768 + 2 * 3072),
     ),
     "Qwen3-0.6B": (
         "Qwen3 embedder",
@@ -44,6 +46,7 @@ MODELS = {
             "head_dim": 128,
             "intermediate_size": 3072,
         },
+        27 * 1024 * (3 * 2048 + 3 * 3072),  # Most of its last layer runs for one token.
     ),
 }
 
@@ -51,7 +54,7 @@ MODELS = {
 def module_of(name, attention="eager"):
     from support import architectures
 
-    architecture, settings = MODELS[name]
+    architecture, settings, _ = MODELS[name]
     return architectures.module_of(architecture, attention, initializer_range=0.02, **settings)
 
 

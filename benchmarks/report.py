@@ -22,6 +22,9 @@ KEPT = ROOT / "build" / "bench"
 
 SPEED = ("attention", "packing", "recurrent", "streaming", "torch_tagger", "training", "movement")
 OTHER = (
+    "modern_encoders",
+    "long_input",
+    "large_model",
     "encoder_accuracy",
     "encoder_memory",
     "accuracy",
@@ -29,8 +32,8 @@ OTHER = (
     "training_memory",
     "saved_models",
 )
-PARTS = ("encoders", *SPEED, *OTHER)
-TAKE_TEXT = ("encoders", "encoder_accuracy", "packing", "accuracy")
+PARTS = ("encoders", *SPEED, *OTHER, "architectures_packed")
+TAKE_TEXT = ("encoders", "modern_encoders", "encoder_accuracy", "packing", "accuracy")
 
 
 def run_part(name: str, text: str | None) -> None:
@@ -79,6 +82,11 @@ def write_docs() -> None:
         draw([entry for entry in timed if "sentences" in entry.case], ROOT / "docs" / "speed.svg")
     parts = {name: f"{table}\n\nOn {kept[name]['machine']}." for name, table in tables.items()}
     fill(ROOT / "docs" / "performance.md", parts)
+    if "architectures_packed" in found:
+        fill(
+            ROOT / "docs" / "packing.md",
+            {"architectures_packed": markdown(*found["architectures_packed"])},
+        )
 
 
 def main() -> None:

@@ -63,7 +63,7 @@ def with_shifts(sizes: Sizes) -> Sizes:
 
 def steps_in(layout: Layout) -> str:
     """The symbol of its steps, or none."""
-    return "".join(part for part in factors(layout) if part in ("T", *SHIFTS))  # type: ignore[misc]
+    return "".join(part for part in factors(layout) if part in ("T", *SHIFTS))
 
 
 def guess(shape: Sequence[Size], sizes: Sizes) -> Layout | None:

@@ -155,7 +155,8 @@ def _attention_at(
 ) -> ir.Value:
     """Its result at `steps`, to which its first input has been cut."""
     if isinstance(attention, Attention):
-        q, k, v, lengths, bias, positions = (*inputs, None, None)[:6]
+        q, k, v, lengths, *biased = inputs
+        bias, positions = biased or (None, None)
         positions = positions or _typed(count_to(op, size(op, k)), INT64, None)
         owners = _typed(segments.owners_of(op, lengths), INT64, None)
         given = Operands(q, k, v, lengths, owners, positions, positions, bias=bias)
@@ -167,7 +168,7 @@ def _attention_at(
     cut = {
         n: _typed(op.Gather(x, steps), INT64, None, *dims(x)[1:]) for n, x in by_query.items() if x
     }
-    return emit(op, attention, *given._replace(**cut))  # type: ignore[no-any-return]
+    return emit(op, attention, *given._replace(**cut))
 
 
 def _typed(x: ir.Value, dtype: ir.DataType, *shape: Any) -> ir.Value:

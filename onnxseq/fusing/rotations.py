@@ -143,7 +143,7 @@ class _Entries:
     def _trailing(self, value: ir.Value, leading: Sequence[object]) -> Any:
         if not self.rows.holds(value) or self.facts.dims(value)[: len(leading)] != leading:
             return None
-        sizes = tuple(map(fixed, self.facts.dims(value)[len(leading) :]))
+        sizes = tuple(fixed(size) or 0 for size in self.facts.dims(value)[len(leading) :])
         return sizes if all(sizes) and np.prod(sizes) <= 2 * _LARGEST_HEAD else None
 
     def _results(self, node: ir.Node, shapes: Sequence[Any]) -> list[np.ndarray]:
@@ -164,7 +164,7 @@ class _Entries:
             return [np.concatenate(known, axis)]
         if name == "Split" and axis >= 0:
             return np.split(x, np.cumsum([shape[axis] for shape in shapes[:-1]]), axis)
-        settings = [y and self.facts.constant(y) for y in operands(node, 5)[1:]]
+        settings: list[Any] = [y and self.facts.constant(y) for y in operands(node, 5)[1:]]
         if sum(own is not None for own in settings) < len(given) - 1:
             return []
         if name == "Gather" and axis >= 0:

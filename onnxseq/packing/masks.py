@@ -177,7 +177,7 @@ class Masks:
             )
             return op.Cast(op.Add(x, formula.offset), to=formula.dtype)
         if kind(formula.node) != "Gather":
-            given = [x and self.value(x) for x in formula.operands]
+            given = [None if x is None else self.value(x) for x in formula.operands]
             if kind(formula.node) == "Clip":
                 given[1:] = [x and op.Squeeze(x) for x in given[1:]]
             return copy_of(op, formula.node, given)[0]

@@ -104,7 +104,9 @@ class Rewriter:
             op.Gather(self.facts.view(op, table), given[0]) for table in found.tables
         ] or given
         cosines, sines = (op.Unsqueeze(y, [2 + interleaved]) for y in halves)
-        signs = np.float32([[1, 1], [-1, 1]]).reshape(2, *((1, 2) if interleaved else (2, 1)))
+        signs = np.array([[1, 1], [-1, 1]], np.float32).reshape(
+            2, *((1, 2) if interleaved else (2, 1))
+        )
         tables = [
             op.Mul(y, constant(op, own)) for y, own in zip((cosines, sines), signs, strict=True)
         ]
@@ -115,7 +117,7 @@ class Rewriter:
         ]
         for value in inputs:
             value.dtype = FLOAT
-        return emit(op, Rotary(interleaved), *inputs)  # type: ignore[no-any-return]
+        return emit(op, Rotary(interleaved), *inputs)
 
     def _recurrence(self, found: FoundRecurrence, x: ir.Value) -> list[ir.Value]:
         op, frame, node = self.op, self.frame, found.node

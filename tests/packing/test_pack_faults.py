@@ -14,7 +14,7 @@ from onnxseq import nn
 from onnxseq.api.pack import pack_and_report
 from onnxseq.graph.emit import emit
 from onnxseq.model.editor import editing, hand_out
-from onnxseq.packing import positions, rewrite
+from onnxseq.packing import attention, positions
 from onnxseq.quantise import recurrent
 
 MASK = np.arange(6) < np.array([[2], [6], [1]])
@@ -93,9 +93,9 @@ def test_a_users_operator_is_kept_with_its_gradient(rng):
 
 
 def with_wrong_scale(build):
-    def wrong(self, found, packed):
-        found.scale *= 1.01
-        return build(self, found, packed)
+    def wrong(self, found, *rest):
+        found.scale.number *= 1.01
+        return build(self, found, *rest)
 
     return wrong
 
@@ -113,7 +113,7 @@ def without_late_positions(build):
 @pytest.mark.parametrize(
     ("owner", "name", "fault"),
     [
-        (rewrite.Rewriter, "_attention", with_wrong_scale),
+        (attention.AttentionBuilder, "build", with_wrong_scale),
         (positions, "Frame", without_late_positions),
     ],
 )

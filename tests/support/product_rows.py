@@ -1,4 +1,4 @@
-"""How many rows each product with weights really gets, going by onnxruntime's profiler."""
+"""What a model's nodes really get, going by onnxruntime's profiler."""
 
 import json
 import math
@@ -12,8 +12,8 @@ import onnxseq
 _PRODUCTS = ("MatMul", "Gemm", "Dense", "FeedForward", "Projections")
 
 
-def product_rows(model, feeds):
-    """Of each that runs, in a branch too. A product of two activations has four axes."""
+def nodes_run(model, feeds):
+    """The operator and the shapes of the inputs of each node that runs, in a branch too."""
     options = onnxseq.register(onnxruntime.SessionOptions())
     options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
     options.intra_op_num_threads, options.log_severity_level = 1, 3
@@ -22,10 +22,26 @@ def product_rows(model, feeds):
         session = onnxruntime.InferenceSession(model.SerializeToString(), options)
         session.run(None, feeds)
         events = json.loads(Path(session.end_profiling()).read_text())
+    return [
+        (node["op_name"], [shape for x in node["input_type_shape"] for shape in x.values()])
+        for node in (event["args"] for event in events if event["cat"] == "Node")
+    ]
+
+
+def rows_of(nodes):
+    """Of each product with weights. A product of two activations has four axes."""
     rows = []
-    for node in (event["args"] for event in events if event["cat"] == "Node"):
-        shapes = [shape for x in node["input_type_shape"] for shape in x.values()]
-        projects = node["op_name"].endswith("Attention") and len(shapes[0]) == len(shapes[1]) + 1
-        if (projects or any(name in node["op_name"] for name in _PRODUCTS)) and len(shapes[0]) < 4:
+    for name, shapes in nodes:
+        projects = name.endswith("Attention") and len(shapes[0]) == len(shapes[1]) + 1
+        if (projects or any(product in name for product in _PRODUCTS)) and len(shapes[0]) < 4:
             rows.append(math.prod(shapes[0][:-1]))
     return rows
+
+
+def product_rows(model, feeds):
+    return rows_of(nodes_run(model, feeds))
+
+
+def squares_of(nodes, *steps):
+    """The operators that get a tensor with two axes of those sizes."""
+    return [name for name, shapes in nodes if any(sum(n in steps for n in s) > 1 for s in shapes)]

@@ -126,12 +126,12 @@ class _Parts:
         self.qkv = [Operand(x, self._layout(x, steps)) for x, steps in zip(qkv, "QKK", strict=True)]
         self.grid, self.caches = grid, self._caches(pasts, grid)
         if is_last and not self.caches:
-            q, *kv = (
+            own = [
                 traced(x.value, x.layout, self.head_size, facts, grid.sizes, False)
                 for x in self.qkv
-            )
-            self.grid, kv, self.caches = assembly.before_cache(kv, grid, [node])
-            self.qkv = [q, *kv]
+            ]
+            self.grid, new, self.caches = assembly.before_cache(own[1:], grid, [node])
+            self.qkv = [own[0], *new]
 
     def add(self, how: str, mask: ir.Value) -> None:
         scores = (BATCH, Axis("", self.heads), Axis("Q"), Axis("K"))

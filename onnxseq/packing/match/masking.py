@@ -164,9 +164,12 @@ def _as_rules(grid: Grid, steps: Sequence[Step]) -> Masking | None:
 
 def _merged(steps: Sequence[Step]) -> list[Step]:
     """Masks in a row are one if a key that both shut gets no lower than a key that one does."""
-    *others, last = steps
-    if last.how == "clamp" and all(s.formula is None and s.number == LOWEST for s in others):
-        steps = [step._replace(how="set") for step in others if step.how != "clamp"]
+    ruled = [step for step in steps if not step.is_by_key]
+    is_lowest = all(step.how == "shut" and step.number <= LOWEST for step in ruled)
+    if is_lowest and steps[-1].how == "clamp" and all(step.how != "set" for step in steps):
+        # Whatever else is added, the clamp leaves a key that they shut at the lowest float.
+        others = [step for step in steps if step.is_by_key]
+        steps = others * bool(others[1:]) + [Step("set", LOWEST, gate=step.gate) for step in ruled]
     merged = [steps[0]]
     for step in steps[1:]:
         previous = merged[-1]

@@ -25,7 +25,13 @@ from onnxseq.packing.match.formulas import Applied, Distance, Formula, Given, Gr
 from onnxseq.packing.match.gates import Choice, Flag, Gate, combined
 
 _DEEPEST = 64  # nodes. Whatever lies further back is taken as it is.
-_ON_NUMBERS = {**ARITHMETIC, "Max": np.maximum, "Min": np.minimum, "Xor": np.logical_xor}
+_ON_NUMBERS: dict[str, Callable[..., Any]] = {
+    **ARITHMETIC,
+    "Max": np.maximum,
+    "Min": np.minimum,
+    "Xor": np.logical_xor,
+    "Cast": np.asarray,
+}
 _HOLD_POSITIONS = (INT64, ir.DataType.INT32, ir.DataType.FLOAT, ir.DataType.DOUBLE)
 # Each as `sign * (a - b) + margin >= 0`, of whole numbers.
 _ORDERS = {"GreaterOrEqual": (1, 0), "Greater": (1, -1), "LessOrEqual": (-1, 0), "Less": (-1, -1)}
@@ -134,7 +140,7 @@ class PairReader:
         if not float(scalar).is_integer() or abs(scalar) > 2**24:
             return Reading(given, choice=Choice.always(scalar))
         formula = Distance(0, int(scalar), ir.DataType.from_numpy(scalar.dtype))
-        return Reading(formula, Line(0, 0, number(scalar)), choice=Choice.always(scalar))
+        return Reading(formula, Line(0, 0, number(int(scalar))), choice=Choice.always(scalar))
 
     def _lookup(self, given: Given, node: ir.Node, depth: int) -> Reading | None:
         """In a table with a number, or one for each head, in each row."""
@@ -219,7 +225,7 @@ class PairReader:
         elif name == "Where" and choice is None:
             summands = _filled_bias(given, *found)
         elif name == "Cast" and dtype == self.facts.dtype(operands(node, 1)[0]):
-            return found[0]  # type: ignore[no-any-return]
+            return found[0]
         nonzero = _nonzero(found[0]).both(_nonzero(found[1])) if name == "Mul" else None
         return Reading(
             _applied(given, node, formulas), line, magnitude_of, choice, nonzero, summands
@@ -236,12 +242,15 @@ class PairReader:
             choices[0] = Choice(_nonzero(found[0]), 1, 0)
         elif name == "Where" and choices[0] == Choice(_nonzero(found[2]), True, False):
             choices[2] = Choice.always(0)  # It is taken only where it is not true.
-        function = (lambda x: x) if name == "Cast" else _ON_NUMBERS.get(name)
+        function = _ON_NUMBERS.get(name)
         if function is None or None in choices or (len(choices) > 2 and name != "Where"):
             return None
-        with np.errstate(all="ignore"):
-            typed = lambda *given: np.asarray(function(*given)).astype(dtype.numpy())[()]  # noqa: E731
-            return combined(typed, choices)  # type: ignore[arg-type]
+
+        def typed(*numbers: Any) -> Any:
+            with np.errstate(all="ignore"):
+                return np.asarray(function(*numbers)).astype(dtype.numpy())[()]
+
+        return combined(typed, list(filter(None, choices)))
 
 
 def _applied(given: Given, node: ir.Node, formulas: tuple[Formula | None, ...]) -> Formula:
@@ -273,12 +282,12 @@ def _line(name: str, lines: Sequence[Any]) -> Line | None:
     if None in lines:
         return None
     if name in ("Cast", "Neg"):
-        return lines[0].times(-1 if name == "Neg" else 1)  # type: ignore[no-any-return]
+        return lines[0].times(-1 if name == "Neg" else 1)
     if name in ("Add", "Sub"):
-        return lines[0].plus(lines[1].times(-1 if name == "Sub" else 1))  # type: ignore[no-any-return]
+        return lines[0].plus(lines[1].times(-1 if name == "Sub" else 1))
     for line, other in (lines, lines[::-1]) if name == "Mul" else ():
         if not other.query and not other.key and (factor := fixed(other.offset)) is not None:
-            return line.times(factor)  # type: ignore[no-any-return]
+            return line.times(factor)
     return None
 
 
@@ -288,9 +297,11 @@ def _window(sign: int, margin: int, a: Reading, b: Reading) -> Gate | None:
     if large.line is None:
         return None
     # A magnitude is small enough where both of its signs are.
-    magnitudes = [small.magnitude_of, small.magnitude_of.times(-1)] if small.magnitude_of else []
+    sides = (
+        [small.magnitude_of, small.magnitude_of.times(-1)] if small.magnitude_of else [small.line]
+    )
     gate = Gate()
-    for side in magnitudes or [small.line]:
+    for side in sides:
         if side is None:
             return None
         line = large.line.plus(side.times(-1)).plus(Line(0, 0, number(margin)))

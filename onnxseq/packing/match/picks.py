@@ -50,4 +50,4 @@ def _axes(node: ir.Node, facts: Facts) -> list[int] | None:
     if kind(node) == "GatherND" and (depth := facts.dims(operands(node, 2)[1])[-1]).is_Integer:
         return list(range(attribute(node, "batch_dims", 0) + int(depth)))
     axes = facts.constant(operands(node, 4)[3]) if kind(node) == "Slice" else None
-    return None if axes is None else axes.tolist()  # type: ignore[no-any-return]
+    return None if axes is None else axes.tolist()

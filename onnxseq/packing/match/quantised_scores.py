@@ -195,7 +195,7 @@ def _expect_shut_after(quantiser: ir.Node, terms: Sequence[Term], facts: Facts) 
 
 def _step_of(term: Term, facts: Facts) -> float:
     """The least that it takes from a score, if it takes anything."""
-    source = term.value and term.value.producer()
+    source = None if term.value is None else term.value.producer()
     is_quantised = source is not None and kind(source) == "DequantizeLinear"
     return (
         (number_in(operands(source, 2)[1], facts) or 0) if source and is_quantised else -term.number

@@ -125,12 +125,13 @@ class Region:
             causes = [y for y in node.outputs if y in self.exposed and self._has_steps(y, own)]
             if own and (not causes or self.padding.is_whole or isinstance(own, FoundRecurrence)):
                 kept[node] = own
-            elif not (reader := readers.get(node)):
+            if (taken := kept.get(node) or readers.get(node)) is None:
                 self._expose_inputs(node, own, (self.exposed[causes[0]] if own else None) or node)
                 continue
-            self._expose_rest(own := kept.get(node) or reader, node in kept)
-            covered.update((node, *own.covers) if isinstance(own, FoundAttention) else ())
-            passed.update(own.passed if isinstance(own, FoundAttention) else ())
+            self._expose_rest(taken, node in kept)
+            if isinstance(taken, FoundAttention):
+                covered.update((node, *taken.covers))
+                passed.update(taken.passed)
         return dict(reversed(kept.items()))
 
     def _has_steps(self, output: ir.Value, own: Packable | None) -> bool:

@@ -134,8 +134,18 @@ def _reshape(site: Site) -> Packable | None:
         return None
     result = site.layout and layouts.reshaped(site.layout, site.shape, site.sizes)
     if not result:
-        return None
+        return _repeat(site) if kind(site.node) == "Expand" else None
     return View(site.node, [(site.inputs[0], site.layout)], [result])
+
+
+@_rule("Tile")
+def _repeat(site: Site) -> Packable | None:
+    result = site.resized(site.layout)
+    if len(site.layout) != len(site.shape) or not all(axis.size for axis in result):
+        return None
+    pairs = zip(features(result), features(site.layout), strict=True)
+    counts = [1, 1, *(after // before for after, before in pairs)]
+    return site.same_node({0: site.layout}, [result], (1, counts))
 
 
 @_rule("Transpose")

@@ -44,7 +44,7 @@ def find(softmax: ir.Node, assembly: Assembly) -> FoundAttention | None:
         return None
     grid, layout = arranged
     scores = ScoreReader(facts, grid.sizes).read(given, layout)
-    mixing = scores and _mixing(weights, layout, scores, covers, facts, grid.sizes)
+    mixing = _mixing(weights, layout, scores, covers, facts, grid.sizes) if scores else None
     if scores is None or mixing is None:
         if shape[-1] == shape[-2] and not fixed(shape[-1]):
             raise Left("its scores or weights pass through an operator that pack cannot follow")

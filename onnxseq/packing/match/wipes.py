@@ -75,5 +75,5 @@ class Wipes:
         if "B" not in parts or not steps or real.all():
             return None
         sizes = dict(zip(("B", steps), real.shape, strict=True))
-        array = array.reshape([sizes.get(part, part) for part in parts])  # type: ignore[arg-type,misc]
+        array = array.reshape([sizes.get(part, part) for part in parts])  # type: ignore[arg-type]
         return np.moveaxis(array, [parts.index("B"), parts.index(steps)], [0, 1])[~real].ravel()

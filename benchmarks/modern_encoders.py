@@ -1,0 +1,116 @@
+"""Today's embedders at their real sizes, beside each peer that runs them, as in encoders.py.
+
+Usage: python benchmarks/modern_encoders.py [file of sentences] [start of a model's name ...]
+"""
+
+import logging
+import sys
+import warnings
+
+import numpy as np
+from encoder_sources import in_batches, packed_from, texts_of, tokenizer_of
+from encoders import PRECISIONS, best_batches
+from modern_sources import MODELS, file_of, module_of, pads_on_the_left
+from peak import multiply_adds
+from results import at_their_best, markdown
+
+import onnxseq
+from onnxseq.checking.timing import time_interleaved
+from onnxseq.runtime.backends import native
+
+PEERS = ("onnxruntime", "OpenVINO", "PyTorch")
+# name: texts, our batch size, those that the peers try
+LOADS = {"sentences": (64, 32, (8, 16, 32)), "passages": (4, 4, (1, 2))}
+
+
+def peer_files(name, precision):
+    """As exported, and through onnxruntime's optimiser for transformers."""
+    from onnxruntime.quantization import quantize_dynamic
+    from onnxruntime.transformers.optimizer import optimize_model
+
+    logging.disable(logging.WARNING)
+    source = file_of(name)
+    optimised = source.with_name("float32-optimised.onnx")
+    if not optimised.exists():
+        kind = "qwen3" if name.startswith("Qwen3") else "bert"
+        optimize_model(str(source), kind, opt_level=0).save_model_to_file(str(optimised), True)
+    for path in (source, optimised):
+        own = path.with_name(path.name.replace("float32", precision))
+        if not own.exists():
+            options = {"per_channel": True, "extra_options": {"DefaultTensorType": 1}}
+            quantize_dynamic(path, own, use_external_data_format=True, **options)
+        yield own
+
+
+def contenders_of(name, precision):
+    import torch
+    from encoder_peers import on_openvino, on_pytorch, stock
+
+    plain, optimised = peer_files(name, precision)
+    module = module_of(name, "eager" if name.startswith("DeBERTa") else "sdpa")
+    if precision == "int8":
+        with warnings.catch_warnings(action="ignore"):
+            module = torch.ao.quantization.quantize_dynamic(module, inplace=True)
+    ours = onnxseq.Session(packed_from(file_of(name), precision == "int8"), "native", 1)
+    return {
+        "onnxseq": lambda feeds: ours.run(None, feeds)[0],
+        "onnxruntime": stock(plain),
+        "onnxruntime: optimised": stock(optimised),
+        "OpenVINO": on_openvino(plain, "f32"),
+        "PyTorch": on_pytorch(lambda **feeds: [module(**feeds)]),
+    }
+
+
+def on_two_inputs(run, name):
+    def adapted(feeds):
+        order = slice(None, None, -1 if pads_on_the_left(name) else 1)
+        return run({port: feeds[port][:, order].copy() for port in ("input_ids", "attention_mask")})
+
+    return adapted
+
+
+def vectors_of(run, feeds):
+    y = np.array(run(feeds), np.float64)
+    y = (y * feeds["attention_mask"][..., np.newaxis]).sum(1) if y.ndim == 3 else y
+    return y / np.linalg.norm(y, axis=1, keepdims=True)
+
+
+def time_load(name, precision, runs, rows, size, sizes):
+    feeds = in_batches(sorted(rows, key=len), sizes[0])[0]
+    truth, contenders = vectors_of(runs["onnxseq"], feeds), {}
+    for who, run in runs.items():
+        cosine = (vectors_of(run, feeds) * truth).sum(1).mean()
+        assert cosine > (0.99999 if precision == "float32" else 0.7), (who, cosine)
+        is_ours = who == "onnxseq"
+        contenders[who] = run, in_batches(rows, size) if is_ours else best_batches(run, rows, sizes)
+    count = MODELS[name][2] * sum(map(len, rows))
+    contenders["peak"] = multiply_adds(native.kernels().instruction_set), [count // 16] * 16
+    means = time_interleaved(contenders, 0, summary=min)
+    return at_their_best({who: mean * len(contenders[who][1]) for who, mean in means.items()})
+
+
+def rows_of(name, precision, texts):
+    runs = {who: on_two_inputs(run, name) for who, run in contenders_of(name, precision).items()}
+    for (load, (count, size, sizes)), own in zip(LOADS.items(), texts, strict=True):
+        rows = tokenizer_of("MiniLM")(own[:count], truncation=True, max_length=256)["input_ids"]
+        seconds = time_load(name, precision, runs, rows, size, sizes)
+        ratios = [seconds[peer] / seconds["onnxseq"] for peer in PEERS]
+        yield [
+            f"{name}, {load}, {precision}",
+            f"{count / seconds['onnxseq']:.3g}",
+            f"{seconds['peak'] / seconds['onnxseq']:.0%}" if precision == "float32" else "",
+            *(f"**{r:.2f}x**" if r == min(ratios) else f"{r:.2f}x" for r in ratios),
+        ]
+
+
+def measure(text=None, *chosen):
+    rows, texts = [], texts_of(text)
+    for precision in PRECISIONS:
+        for name in (name for name in MODELS if name.startswith(chosen or "")):
+            rows += rows_of(name, precision, texts)
+            print(*rows[-2:], sep="\n", file=sys.stderr)
+    return ["Case", "Texts/s", "Of peak", *PEERS], rows
+
+
+if __name__ == "__main__":
+    print(markdown(*measure(*sys.argv[1:])))
