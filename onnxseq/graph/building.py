@@ -34,7 +34,7 @@ def dtype_of(value: ir.Value) -> ir.DataType:
     return value.dtype
 
 
-def shaped(value: ir.Value, shape: Iterable[Dim | None]) -> ir.Value:
+def shaped(value: ir.Value, shape: Iterable[Dim | str | None]) -> ir.Value:
     """Records a shape that inference cannot see. None is a size only known at run time."""
     value.shape = ir.Shape(shape)
     return value

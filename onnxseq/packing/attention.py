@@ -142,7 +142,7 @@ class AttentionBuilder:
         places = op.Concat(*(op.Unsqueeze(op.Add(rows, x), [1]) for x in (first, end)), axis=1)
         ranges = op.Gather(op.Reshape(counts_before(op, op.Cast(kept, to=INT64)), [-1]), places)
         ranges.dtype = INT64
-        return shaped(ranges, [frame.symbol, 2])  # type: ignore[list-item]
+        return shaped(ranges, [frame.symbol, 2])
 
     def _new_open_keys(
         self, grid: Grid, gate: Gate, owners: ir.Value, positions: ir.Value

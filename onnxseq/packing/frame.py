@@ -99,7 +99,7 @@ class Frame:
         """Of `[batch, steps]`."""
         y = self.op.Gather(self.op.Reshape(x, [-1]), self._flat)
         y.dtype = x.dtype
-        return shaped(y, [self.symbol])  # type: ignore[list-item]
+        return shaped(y, [self.symbol])
 
     def part(self, flags: ir.Value) -> Part:
         """Those of the kept positions that `flags`, `bool[batch, steps]`, selects."""

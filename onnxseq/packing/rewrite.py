@@ -11,7 +11,7 @@ import onnx_ir as ir
 from onnxseq.analysis.facts import Facts
 from onnxseq.analysis.layout import Layout, features
 from onnxseq.analysis.padding import within
-from onnxseq.graph.building import FLOAT, INT64, Op, constant
+from onnxseq.graph.building import FLOAT, INT64, Op, constant, shaped
 from onnxseq.graph.emit import emit
 from onnxseq.model.editor import copy_of, hand_out
 from onnxseq.model.nodes import attribute, is_used, kind, operands
@@ -19,7 +19,7 @@ from onnxseq.ops.attention import Rotary
 from onnxseq.ops.rnn import standard
 from onnxseq.packing.attention import AttentionBuilder, Keys, keys_of
 from onnxseq.packing.match.attention import FoundAttention
-from onnxseq.packing.match.packable import Copy, Packable, Rotation, View
+from onnxseq.packing.match.packable import Copy, Cut, Packable, Rotation, View
 from onnxseq.packing.match.quantised_scores import QuantisedScores
 from onnxseq.packing.match.recurrent import FoundRecurrence
 from onnxseq.packing.match.region import Region
@@ -81,6 +81,13 @@ class Rewriter:
             return [self.frame.enter(member.on_padded(op, self.facts), member.reads[2][1])]
         if isinstance(member, FoundAttention):
             return [self.attentions.build(member, packed, self.keys.pop(node, None))]
+        if isinstance(member, Cut):
+            flat = self.frame.reshape(packed[0], [math.prod(features(member.reads[0][1]))])
+            parts = [op.Slice(flat, [run.start], [run.stop], [2]) for run in member.runs]
+            return [
+                shaped(y, [1, self.frame.symbol, len(run)])
+                for y, run in zip(parts, member.runs, strict=True)
+            ]
         if isinstance(member, Rotation):
             return [self._rotation(member, *packed)]
         if isinstance(member, FoundRecurrence):

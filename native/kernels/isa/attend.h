@@ -5,7 +5,7 @@
 // one has a higher score. Memory is therefore the same for any length.
 #pragma once
 
-#include "kernels/isa/scores.h"
+#include "kernels/isa/relative.h"
 
 namespace onnxseq {
 namespace {

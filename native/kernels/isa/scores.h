@@ -2,7 +2,7 @@
 #pragma once
 
 #include "kernels/isa/functions.h"
-#include "kernels/isa/strips.h"
+#include "kernels/isa/panels.h"
 
 namespace onnxseq {
 namespace {
@@ -30,101 +30,11 @@ Size place_of(const ByDistance<T>& table, Size distance) {
 
 inline void add_to(float* sums, Vec x) { store(sums, load(sums) + x); }
 
-// DeBERTa's terms. Only the buckets that are in reach get a product.
-class RelativeTerms {
- public:
-  RelativeTerms(const AttentionSpan& span, float* scratch)
-      : span_(span),
-        table_size_(span.bucket_count * kPanel),
-        of_queries_(scratch),
-        of_keys_(of_queries_ + table_size_),
-        panel_(of_keys_ + AttentionSpan::kKeys * span.bucket_count) {}
-
-  // `rows` are the keys of a block, scaled.
-  void take_keys(Range keys, const float* rows, Size stride) {
-    first_key_ = keys.first;
-    for (Size key = 0; span_.of_keys.table && key < keys.size(); key += kPanel) {
-      const Size count = lesser(kPanel, keys.size() - key);
-      for (Size lane = 0; lane < count; lane += kLanes) {
-        transpose(rows + (key + lane) * stride, lesser(kLanes, count - lane), stride, span_.head_size, panel_ + lane);
-      }
-      const Range own{keys.first + key, keys.first + key + count};
-      multiply(span_.of_keys, {0, span_.queries}, own, panel_, count, 1, of_keys_ + key / kPanel * table_size_);
-    }
-  }
-
-  void add(const Scores& scores, const float* queries) {
-    const RelativeTerm &first = span_.of_queries, &second = span_.of_keys;
-    if (first.table) {
-      multiply(first, scores.queries, scores.keys, queries, scores.queries.size(), span_.scale, of_queries_);
-      gather(first.buckets, scores, 1, [&](Size) { return of_queries_; });
-    }
-    if (second.table) {
-      gather(second.buckets, scores, 0, [&](Size key) {
-        return of_keys_ + (key - first_key_) / kPanel * table_size_ + (key - first_key_) % kPanel;
-      });
-    }
-  }
-
- private:
-  static Range extent(const int64_t* numbers, Range places) {
-    Range found{numbers[places.first], numbers[places.first] + 1};
-    for (Size i = places.first; i < places.end; ++i) {
-      found = {lesser(found.first, numbers[i]), greater(found.end, numbers[i] + 1)};
-    }
-    return found;
-  }
-
-  // products[bucket][lane]
-  void multiply(const RelativeTerm& term, Range queries, Range keys, const float* panel, Size lanes, float scale,
-                float* products) const {
-    const Range from = extent(span_.query_positions, queries), to = extent(span_.key_positions, keys);
-    const Range buckets = extent(term.buckets.entries, {place_of(term.buckets, from.first - (to.end - 1)),
-                                                        place_of(term.buckets, from.end - 1 - to.first) + 1});
-    lanes > kLanes ? multiply<2>(term.table, buckets, panel, scale, products)
-                   : multiply<1>(term.table, buckets, panel, scale, products);
-  }
-
-  template <int Vectors>
-  void multiply(const float* table, Range buckets, const float* panel, float scale, float* products) const {
-    for_each_strip(buckets.first, buckets.end, [&](auto rows, Size bucket) {
-      constexpr int kHeight = decltype(rows)::value;
-      Vec sums[kHeight][Vectors] = {};
-      add_products(sums, table + bucket * span_.stride, span_.stride, 1, panel, span_.head_size);
-      for_each_sum<kHeight, Vectors>(
-          [&](int i, int j) { store(products + (bucket + i) * kPanel + j * kLanes, sums[i][j] * scale); });
-    });
-  }
-
-  template <typename Products>
-  ONNXSEQ_INLINE void gather(const ByDistance<int64_t> buckets, const Scores& scores, Size lane_stride,
-                             Products products_of) const {
-    const int64_t* const positions = span_.query_positions + scores.queries.first;
-    const Size count = scores.queries.size();
-    const Range from = extent(span_.query_positions, scores.queries);
-    for (Size key = scores.keys.first; key < scores.keys.end; ++key) {
-      const Size position = span_.key_positions[key];
-      const float* const products = products_of(key);
-      float* const sums = scores.of(key);
-      const auto add_each = [&](auto place) {
-#pragma GCC unroll 4
-        for (Size i = 0; i < count; ++i) {
-          sums[i] += products[buckets.entries[place(positions[i] - position)] * kPanel + i * lane_stride];
-        }
-      };
-      if (from.first - position >= -buckets.reach && from.end - 1 - position <= buckets.reach) {
-        add_each([&](Size distance) { return distance + buckets.reach; });
-      } else {
-        add_each([&](Size distance) { return place_of(buckets, distance); });
-      }
-    }
-  }
-
-  const AttentionSpan& span_;
-  const Size table_size_;
-  float *const of_queries_, *const of_keys_, *const panel_;
-  Size first_key_ = 0;
-};
+inline bool is_run(const int64_t* positions, Range places) {
+  bool holds = true;
+  for (Size i = places.first + 1; i < places.end; ++i) holds &= positions[i] == positions[i - 1] + 1;
+  return holds;
+}
 
 inline void cap_scores(const Scores& scores, float cap) {
   const Activations f;
@@ -162,11 +72,10 @@ inline void add_bias(const Scores& scores, const AttentionSpan& span) {
   for (Size i = 0; i < width; ++i) rows[i] = span.bias + span.query_positions[scores.query_at(i)] * span.query_stride;
   for (Size key = scores.keys.first; key < scores.keys.end; key += kLanes) {
     const Size count = lesser(kLanes, scores.keys.end - key);
-    bool is_run = count == kLanes;
-    for (Size i = 1; is_run && i < kLanes; ++i) is_run = keys[key + i] == keys[key] + i;
+    const bool is_square = count == kLanes && is_run(keys, {key, key + count});
     for (Size lane = 0; lane < width; lane += kLanes) {
       float* const sums = scores.of(key) + lane;
-      is_run ? add_square(rows + lane, keys[key], sums) : add_each(rows + lane, keys + key, count, sums);
+      is_square ? add_square(rows + lane, keys[key], sums) : add_each(rows + lane, keys + key, count, sums);
     }
   }
 }
@@ -175,12 +84,11 @@ inline void add_distance_bias(const Scores& scores, const AttentionSpan& span) {
   const ByDistance<float> bias = span.distance_bias;
   const int64_t* const positions = span.query_positions + scores.queries.first;
   const Size count = scores.queries.size(), width = scores.width();
-  bool is_run = true;
-  for (Size i = 1; i < count; ++i) is_run &= positions[i] == positions[0] + i;
+  const bool is_even = is_run(positions, {0, count});
   for (Size key = scores.keys.first; key < scores.keys.end; ++key) {
     const Size position = span.key_positions[key], distance = positions[0] - position;
     float* const sums = scores.of(key);
-    if (is_run && distance >= -bias.reach && distance + width - 1 <= bias.reach) {
+    if (is_even && distance >= -bias.reach && distance + width - 1 <= bias.reach) {
       const float* const entries = bias.entries + bias.reach + distance;
       for (Size lane = 0; lane < width; lane += kLanes) add_to(sums + lane, load(entries + lane));
     } else {

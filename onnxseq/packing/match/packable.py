@@ -46,6 +46,13 @@ class View(Packable):
 
 
 @dataclass(eq=False)
+class Cut(Packable):
+    """Each output is a run of the features, as when one product gives q, k and v."""
+
+    runs: Sequence[range]
+
+
+@dataclass(eq=False)
 class Rotation(Packable):
     """A RotaryEmbedding. It reads its input, and then its tables or their rows' numbers."""
 

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Mapping, Sequence
+from itertools import accumulate, pairwise
 from typing import Any
 
 import onnx_ir as ir
@@ -31,7 +33,7 @@ from onnxseq.model.nodes import (
     microsoft,
     operands,
 )
-from onnxseq.packing.match.packable import Copy, Packable, Rotation, View
+from onnxseq.packing.match.packable import Copy, Cut, Packable, Rotation, View
 
 _IN_BLOCKS = ("MatMulNBits", "MatMulBnb4")  # Their attributes give the shape of their weights.
 
@@ -92,7 +94,34 @@ def packable(
         expected = layouts.shape_of(layout, sizes) if layout else []
         if output.name and facts.shape(output) != expected:
             return None
-    return found
+    return _as_runs(found, facts) or found
+
+
+def _as_runs(found: Packable, facts: Facts) -> Cut | None:
+    """A cut of the first axis of features needs no other, and then fuses with a product."""
+    node, name = found.node, kind(found.node)
+    if name not in ("Split", "Slice", "Gather") or found.reads[0][0] is not node.inputs[0]:
+        return None
+    layout, (first, last, axes, steps) = (
+        found.reads[0][1],
+        map(facts.constant, operands(node, 5)[1:]),
+    )
+    along = (
+        [attribute(node, "axis", 0)] if name != "Slice" else [] if axes is None else axes.tolist()
+    )
+    if len(along) != 1 or math.prod(features(layout[: along[0]])) > 1:
+        return None
+    whole, count = range(math.prod(features(layout))), layout[along[0]].size
+    if name == "Split":
+        ends = accumulate((math.prod(features(own or ())) for own in found.layouts), initial=0)
+        runs = [range(*pair) for pair in pairwise(ends)]
+    elif first is None or first.size != 1 or (steps is not None and steps != 1):
+        return None
+    else:
+        start, stride = int(first.item()), len(whole) // count
+        own = range(count)[start : int(last.item()) if last is not None else start % count + 1]
+        runs = [whole[own.start * stride : own.stop * stride]] * (-count <= start < count)
+    return Cut(node, found.reads, found.layouts, runs) if runs and len(whole) > count else None
 
 
 def _rule(*kinds: str) -> Callable[[Rule], Rule]:
