@@ -233,7 +233,7 @@ def _embedding(shapes: Shapes, node: ir.Node) -> Found:
     return [embedded, ids[:1], embedded]
 
 
-@_rule(*microsoft("Attention", "QAttention", "MultiHeadAttention"))
+@_rule(*microsoft("Attention", "QAttention", "MultiHeadAttention", "GroupQueryAttention"))
 def _fused_attention(shapes: Shapes, node: ir.Node) -> Found:
     presents = _presents(shapes, node, 6) if node.op_type == "MultiHeadAttention" else []
     return [[*_inputs(shapes, node)[0][:2], _width(shapes, node)], *presents]

@@ -29,7 +29,7 @@ from onnxseq.ops.dense import Block
 from onnxseq.packing.attention import Keys
 from onnxseq.packing.match import fused_attention, quantised_scores, recurrent, spelled_attention
 from onnxseq.packing.match.assembly import Assembly
-from onnxseq.packing.match.attention import FoundAttention
+from onnxseq.packing.match.attention import FoundAttention, StaysPadded
 from onnxseq.packing.match.padding import Padding, Paddings, Seed
 from onnxseq.packing.match.recurrent import FoundRecurrence
 from onnxseq.packing.match.region import Region
@@ -109,7 +109,7 @@ class _Packer:
             drop_unused(self.model)
             facts = Facts(self.model, self.probes())
         found = list(self._found([node for node in candidates if node.graph], facts))
-        paddings = Paddings(facts, self.roles)
+        paddings = Paddings(facts, self.roles, found)
         for seed in sorted(found, key=_rank):
             with self._or_leave(_first_node(seed)):
                 paddings.add(seed)
@@ -145,10 +145,9 @@ class _Packer:
                     yield recurrent.find(node, facts)
                 elif kind(node) != "Softmax":
                     yield fused_attention.find(node, assembly)
-                elif kept := quantised_scores.find(node, assembly):
-                    self.result.left.append((describe(node), quantised_scores.WHY))
-                    yield kept
-                elif found := spelled_attention.find(node, assembly):
+                elif found := quantised_scores.find(node, assembly) or spelled_attention.find(
+                    node, assembly
+                ):
                     yield found
 
     @contextmanager
@@ -206,13 +205,14 @@ class _Packer:
         self.zeroed |= {
             y: (at, markers, rewriter.frame.real, has_cache) for y, at in rewriter.zeroed.items()
         }
+        stayed = (member for member in region.members.values() if isinstance(member, StaysPadded))
+        result.left += [(describe(_first_node(found)), found.why) for found in stayed]
         result.markers |= {role.port.name: role for role in markers}
         result.with_steps |= {str(x.name) for x in self.graph.inputs if x in region.layouts}
         result.packed.update(
             "Attention" if isinstance(member, FoundAttention) else node.op_type
             for node, member in region.members.items()
-            if kind(node) not in (*RESHAPES, "Transpose")
-            and not isinstance(member, quantised_scores.QuantisedScores)
+            if kind(node) not in (*RESHAPES, "Transpose") and not isinstance(member, StaysPadded)
         )
 
     def _finish(self, ranks: Sequence[int | None]) -> None:

@@ -47,11 +47,15 @@ class Positions:
         """A position that the model picks out, as a pooler does the first, is computed if masked.
 
         A query with every key shut spreads its weight over the padding, so its row is kept whole.
+        A causal attention without a mask needs every step before the last one that is wanted.
         """
         op, region, grid = self.op, self.region, vector(self.op, self.sizes["B"], self.sizes["T"])
-        members = (m for m in region.members.values() if isinstance(m, FoundAttention))
-        maskings = dict.fromkeys(found.masking for found in members if not found.crossed)
-        seen = [self._own_steps(self.masks(m.grid).seen(m), m.grid.past) for m in maskings]
+        members = region.members.values()
+        own = [
+            found for found in members if isinstance(found, FoundAttention) and not found.crossed
+        ]
+        masked = dict.fromkeys(found.masking for found in own if not found.only_looks_back)
+        seen = [self._own_steps(self.masks(m.grid).seen(m), m.grid.past) for m in masked]
         everything = [full(op, grid, True, BOOL)] * region.padding.is_whole
         real = as_flags(op.Expand(self._any([*everything, *seen, *self._marked()]), grid))
         wanted = [
@@ -63,6 +67,9 @@ class Positions:
             self.keys_for, dict.fromkeys(found.masking for found in region.padding.readers)
         )
         kept = self._any(wanted)
+        if any(found.only_looks_back for found in own):
+            kept = op.Greater(op.CumSum(op.Cast(kept, to=INT64), 1, reverse=1), 0)
+        maskings = dict.fromkeys(found.masking for found in own)
         rows = [self.masks(m.grid).blind_rows(m, kept) for m in maskings]
         return Frame(op, self.sizes, real, self._any([kept, *rows]), None, symbol)
 

@@ -10,6 +10,7 @@ import onnx
 import onnx_ir as ir
 
 from onnxseq.analysis.cases import Cases
+from onnxseq.analysis.inputs import remasked
 from onnxseq.analysis.padding import marking_in_graph, within
 from onnxseq.analysis.roles import LENGTHS, MASK, Role
 from onnxseq.errors import Error
@@ -31,6 +32,7 @@ from onnxseq.graph.emit import emit, tidy
 from onnxseq.model.editor import editing, hand_out
 from onnxseq.model.signature import LENGTHS_SUFFIX, METADATA_KEY
 from onnxseq.ops.variable_length import FromPadded, ToPadded
+from onnxseq.runtime.feeds import Feeds
 from onnxseq.runtime.runner import Runner
 
 Grid = tuple[int, int]  # the axes of the batch and the steps
@@ -50,6 +52,8 @@ def ragged_ports(
     model: onnx.ModelProto, cases: Cases, markers: Sequence[Role], with_steps: Collection[str]
 ) -> RaggedPorts:
     """`with_steps` names inputs that are known to have the steps which the markers speak of."""
+    if any(role.cache_axis is not None for role in cases.roles):
+        raise Error("ragged inputs need a model without a cache of keys and values")
     if len(markers) != 1:
         raise Error("ragged inputs need a model that packs, by one mask or one input of lengths")
     (marker,), batched = markers, [role for role in cases.roles if role.batch_axis is not None]
@@ -63,7 +67,11 @@ def ragged_ports(
     lead = marker if marker.time_axes() else data[0]
     alike = [r for r in data if r.port.name in with_steps or symbol(r) == symbol(lead)] or data
     inputs = {role.port.name: (role.batch_axis or 0, role.time_axes()[0]) for role in alike}
-    return RaggedPorts(marker, inputs, _outputs_with_steps(model, cases))
+    runner = Runner(model, "portable")
+    ports = RaggedPorts(marker, inputs, _outputs_with_steps(runner, cases))
+    if marker.kind == MASK and _needs_left_padding(runner, cases, ports):
+        raise Error("ragged inputs are padded on the right, and this model reads its last position")
+    return ports
 
 
 def make_ragged(source: onnx.ModelProto, ports: RaggedPorts) -> onnx.ModelProto:
@@ -118,11 +126,33 @@ def _moved(op: Op, operator: ToPadded | FromPadded, x: ir.Value, lengths: ir.Val
     return cast(op, emit(op, operator, wide, lengths), dtype_of(x))
 
 
-def _outputs_with_steps(
-    model: onnx.ModelProto, cases: Cases
-) -> dict[str, tuple[Grid, list[int | None]]]:
+def _needs_left_padding(runner: Runner, cases: Cases, ports: RaggedPorts) -> bool:
+    """Whether what it pools depends on the ids of padding on the right, and not on the left."""
+
+    def pooled(feeds: Feeds) -> list[np.ndarray]:
+        return [y for name, y in runner.results(feeds).items() if name not in ports.outputs]
+
+    def reads_padding(feeds: Feeds) -> bool:
+        is_padding, changed = ~ports.marker.real(feeds[ports.marker.port.name]), dict(feeds)
+        for name, grid in ports.inputs.items():
+            changed[name] = feeds[name].copy()
+            rows, others = (np.moveaxis(x[name], grid, (0, 1)) for x in (changed, other))
+            rows[is_padding] = others[is_padding]
+        pairs = zip(pooled(feeds), pooled(changed), strict=True)
+        return not all(np.allclose(a, b, 1e-4, 1e-4, equal_nan=True) for a, b in pairs)
+
+    right, other = cases.batch([2, 9, 3, 4]), cases.batch([9] * 4, 1)
+    try:
+        return reads_padding(right) and not reads_padding(
+            remasked(cases.roles, right, "left padding") or right
+        )
+    except Error:  # It needs more steps.
+        return False
+
+
+def _outputs_with_steps(runner: Runner, cases: Cases) -> dict[str, tuple[Grid, list[int | None]]]:
     """By two runs. Should one lack steps in another, FromPadded refuses it by name."""
-    runner, runs = Runner(model, "portable"), []
+    runs = []
     for batches in (([5, 53, 18], [33, 9]), ([5, 13, 8], [11, 4]), ([211, 480, 300], [640, 320])):
         try:
             runs = [runner.results(cases.batch(lengths)) for lengths in batches]

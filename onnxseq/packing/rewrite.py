@@ -18,9 +18,8 @@ from onnxseq.model.nodes import attribute, is_used, kind, operands
 from onnxseq.ops.attention import Rotary
 from onnxseq.ops.rnn import standard
 from onnxseq.packing.attention import AttentionBuilder, Keys, keys_of
-from onnxseq.packing.match.attention import FoundAttention
+from onnxseq.packing.match.attention import FoundAttention, StaysPadded
 from onnxseq.packing.match.packable import Copy, Cut, Packable, Rotation, View
-from onnxseq.packing.match.quantised_scores import QuantisedScores
 from onnxseq.packing.match.recurrent import FoundRecurrence
 from onnxseq.packing.match.region import Region
 from onnxseq.packing.measures import Measures, Origins
@@ -77,8 +76,8 @@ class Rewriter:
 
     def _build(self, member: Packable, packed: Sequence[ir.Value]) -> Sequence[ir.Value]:
         op, node = self.op, member.node
-        if isinstance(member, QuantisedScores):
-            return [self.frame.enter(member.on_padded(op, self.facts), member.reads[2][1])]
+        if isinstance(member, StaysPadded):
+            return [self._on_padded(member)]
         if isinstance(member, FoundAttention):
             return [self.attentions.build(member, packed, self.keys.pop(node, None))]
         if isinstance(member, Cut):
@@ -103,6 +102,22 @@ class Rewriter:
             inputs += [None] * (member.axes[0] + 1 - len(inputs))
             inputs[member.axes[0]] = constant(op, member.axes[1], INT64)
         return copy_of(op, node, inputs, member.attributes)
+
+    def _on_padded(self, found: StaysPadded) -> ir.Value:
+        """Copies its nodes. As readers that are not packed, they are given padded tensors."""
+        op, own, y = self.op, {*found.covers, found.node}, found.node.outputs[0]
+        copies: dict[ir.Value | None, ir.Value] = {}
+        for node in [node for node in self.region.graph if node in own]:
+            results = copy_of(op, node, [copies.get(x, x) for x in node.inputs])
+            copies.update(zip(node.outputs, results, strict=True))
+            for old in filter(is_used, node.outputs[1:]):
+                self.facts.replace(op, old, copies[old])
+        for _, present, layout in found.caches:
+            self.zeroed |= (
+                {str(present.name): layout} if present and present.is_graph_output() else {}
+            )
+        copies[y].dtype = self.facts.dtype(y)  # type: ignore[assignment]
+        return self.frame.enter(copies[y], found.layouts[0] or ())
 
     def _rotation(self, found: Rotation, x: ir.Value, *given: ir.Value) -> ir.Value:
         op, frame, half = self.op, self.frame, found.half

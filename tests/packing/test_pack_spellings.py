@@ -11,14 +11,16 @@ from support import assert_close, numbers, parse
 from support import attention_modules as modules
 from support.architectures import export, feeds_for
 from support.pack_checks import assert_like_module, assert_same, count, unseen_masks
-from support.product_rows import nodes_run, rows_of, squares_of
+from support.pack_sources import torchscript
+from support.product_rows import nodes_run, product_rows, rows_of, squares_of
 
 import onnxseq
 from onnxseq.api.pack import pack_and_report
 
 EXAMPLES = int(os.environ.get("ONNXSEQ_TEST_EXAMPLES", 4))
 MOSTLY_PADDING = np.arange(41) < np.array([[41], [2], [4]])
-TABLES = (modules.PRODUCTS, modules.BIASES, modules.RULES, modules.MASKS, modules.ENDINGS)
+MASKS = [name for name in modules.MASKS if name != "none"]
+TABLES = (modules.PRODUCTS, modules.BIASES, modules.RULES, MASKS, modules.ENDINGS)
 
 
 @settings(max_examples=EXAMPLES)
@@ -44,6 +46,14 @@ def test_self_attention(product, bias, rule, mask, ending):
         assert max(rows_of(nodes)) == MOSTLY_PADDING.sum()
 
 
+def test_a_causal_decoder_needs_no_mask():
+    torch.manual_seed(0)
+    module = modules.Spelled("plain", "none", "causal", "none", "masked sum").eval()
+    packed = onnxseq.pack(export(module, "torchscript"))
+    assert_like_module(module, packed, unseen_masks())
+    assert set(product_rows(packed, feeds_for(module.inputs, MOSTLY_PADDING))) == {47}
+
+
 @pytest.mark.parametrize(
     ("ending", "queries"),
     [(lambda y, mask: y * mask, 7), (lambda y, mask: y.mean(1) + mask.sum(1), 15)],
@@ -60,6 +70,24 @@ def test_cross_attention_alone(ending, queries):
     assert_like_module(module, packed, unseen_masks())
     nodes = nodes_run(packed, feeds_for(module.inputs, MOSTLY_PADDING, targets))
     assert (sorted(rows_of(nodes)), squares_of(nodes, 41, 5)) == ([queries, queries, 47], [])
+
+
+def test_a_sources_mask_is_not_its_targets_though_both_have_one_fixed_size():
+    torch.manual_seed(0)
+    module = modules.Crossing(lambda y, mask: y).eval()
+    feeds = feeds_for(module.inputs, MOSTLY_PADDING, np.ones((3, 41)))
+    tensors = tuple(map(torch.from_numpy, feeds.values()))
+    source = torchscript(module, tensors, {name: {0: "b"} for name in feeds}, {"y": {0: "b"}})
+    del feeds["decoder_attention_mask"]
+    packed = onnxseq.pack(source)
+    assert count(packed, "GeneralAttention") == 1
+    assert_close(onnxseq.Session(packed)(**feeds), module(*tensors).detach().numpy(), 1e-4)
+
+
+def test_a_model_that_reads_its_last_position_is_not_made_ragged():
+    module = modules.Spelled("plain", "none", "causal", "added", "last").eval()
+    with pytest.raises(onnxseq.Error, match="this model reads its last position"):
+        onnxseq.pack(export(module, "torchscript"), ragged=True)
 
 
 CACHED = """g (float[b, t, 8] x, int64[b, n] mask, float[b, {heads}, p, 4] past_keys,
@@ -132,3 +160,29 @@ def test_rotary_nodes(node, rng):
     packed, mask = onnxseq.pack(source), MOSTLY_PADDING[:, ::-1].astype(np.int64)
     assert count(packed, "Rotary") == 1
     assert_same(source, packed, {"x": numbers(rng, (3, 41, 8)), "mask": mask}, mask > 0)
+
+
+def test_the_nodes_around_group_query_attention(rng):
+    source = parse(
+        """g (float[b, t, 16] x, int64[b, n] mask, float[b, 1, p, 8] past_keys,
+                float[b, 1, p, 8] past_values)
+            => (float[b, t, 16] y, float[b, 1, n, 8] keys, float[b, 1, n, 8] values) {
+            counts = ReduceSum<keepdims=0>(mask, one) lasts = Sub(counts, one)
+            ends = Cast<to=6>(lasts) sizes = Shape(mask) size = Gather(sizes, second)
+            total = Cast<to=6>(size) q = MatMul(x, Q) k = MatMul(x, K) v = Neg(k)
+            h, keys, values = com.microsoft.GroupQueryAttention<num_heads=2, kv_num_heads=1>
+                (q, k, v, past_keys, past_values, ends, total)
+            y = MatMul(h, Q) }""",
+        imports=', "com.microsoft": 1',
+        one=[1],
+        second=1,
+        Q=numbers(rng, (16, 16)) / 4,
+        K=numbers(rng, (16, 8)) / 4,
+    )
+    packed = onnxseq.pack(source)
+    for past, mask in ((5, np.ones((3, 6), np.int64)), (0, MOSTLY_PADDING.astype(np.int64))):
+        feeds = {"x": numbers(rng, (3, mask.shape[1] - past, 16)), "mask": mask}
+        feeds["past_keys"], feeds["past_values"] = numbers(rng, (2, 3, 1, past, 8))
+        got, expected = (onnxseq.Session(m).run(None, feeds)[0] for m in (packed, source))
+        assert_close(got[mask[:, past:] > 0], expected[mask[:, past:] > 0], 1e-4)
+    assert set(product_rows(packed, feeds)) == {47}

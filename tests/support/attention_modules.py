@@ -71,6 +71,7 @@ MASKS = {
     "queries too": lambda s, keys, rule: filled(
         s, joined(keys & keys.transpose(2, 3), rule), LOWEST
     ),
+    "none": lambda s, keys, rule: filled(s, rule, -math.inf),
     "older": as_older_transformers,
 }
 

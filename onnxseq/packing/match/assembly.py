@@ -44,7 +44,7 @@ class Assembly:
             raise Left("its queries, keys and values differ in shape")
         heads = q.width // head_size
         reads = [(x.value, renamed(renamed(x.layout, "Q", "T"), "K", "T")) for x in qkv]
-        own = 3 if caches or grid.queries == grid.keys else 1
+        own = 3 if caches or self._is_one_batch(qkv, grid, terms) else 1
         return FoundAttention(
             node,
             reads[:own],
@@ -59,6 +59,13 @@ class Assembly:
             passed=[node for x in qkv for node in x.passed],
             **parts,
         )
+
+    def _is_one_batch(self, qkv: Sequence[Operand], grid: Grid, terms: Sequence[Term]) -> bool:
+        """A target may be as long as its source, but it comes from an input of its own."""
+        facts, (q, *others) = self.facts, [x.value for x in qkv]
+        shared = [facts.sources(x) for x in (*others, *(term.value for term in terms)) if x]
+        own = facts.sources(q).difference(*shared)
+        return grid.queries == grid.keys and not any(grid.queries in facts.dims(x) for x in own)
 
     def before_cache(
         self, kv: Sequence[Operand], grid: Grid, replaced: Sequence[ir.Node]

@@ -58,12 +58,12 @@ class FoundAttention(Packable):
     passed: Sequence[ir.Node] = ()  # the views and repeats after what it reads
     weights: Sequence[ir.Value | None] = ()  # with which a fused node projects
     sizes: Sizes = field(init=False)
+    #: Whether no mask shuts out the padding, but no query looks at a later step.
+    only_looks_back: bool = field(init=False, default=False)
 
     def __post_init__(self) -> None:
         self.layouts = [*self.layouts, *[None] * (len(self.node.outputs) - 1)]
         self.sizes = {"B": self.grid.batch, "T": self.grid.queries}
-        if not self.crossed and all(term.value is None for term in self.terms):
-            raise Left("it has no mask, so every position counts")
 
     @property
     def grid(self) -> Grid:
@@ -86,6 +86,11 @@ class FoundAttention(Packable):
             values += [term.table[0], *values_of(term.buckets), *(x for x, _ in term.scale.factors)]
         return [*values, *self.weights]
 
+    def told_by(self, facts: Facts) -> frozenset[ir.Value]:
+        """The inputs from which its masks are made."""
+        values = (*(term.value for term in self.terms), *self.weights)
+        return frozenset().union(*(facts.sources(x) for x in values if x))
+
     def ignored_in_run(self, facts: Facts) -> np.ndarray:
         """`bool[batch, keys]`: those that no query looked at."""
         seen = {name: facts.seen(size) for name, size in self.grid.sizes.items()}
@@ -102,6 +107,13 @@ class FoundAttention(Packable):
             elif number <= SHUT:
                 shut = shut | (array <= (0 if how == "key mask" else np.arange(seen["K"])))
         return np.asarray(shut.all((1, 2)))
+
+
+@dataclass(eq=False, kw_only=True)
+class StaysPadded(FoundAttention):
+    """Its own nodes go on running on padded tensors, and everything around them is packed."""
+
+    why: str
 
 
 def term_of(

@@ -10,19 +10,23 @@ import onnx_ir as ir
 
 from onnxseq.analysis.algebra import Size, number
 from onnxseq.analysis.dataflow import MASK_FILL
+from onnxseq.analysis.facts import Facts
 from onnxseq.analysis.layout import BATCH, STEPS, Axis, Layout
 from onnxseq.errors import Left
 from onnxseq.graph.building import BOOL, FLOAT
 from onnxseq.model.nodes import attribute, is_used, kind, microsoft, operands
 from onnxseq.ops.attention.body import LOWEST
 from onnxseq.packing.match.assembly import Assembly
-from onnxseq.packing.match.attention import Cache, FoundAttention, fixed_size, term_of
+from onnxseq.packing.match.attention import Cache, FoundAttention, StaysPadded, fixed_size, term_of
 from onnxseq.packing.match.formulas import Grid
 from onnxseq.packing.match.gates import Gate
-from onnxseq.packing.match.masking import Term
+from onnxseq.packing.match.masking import Masking, Term
 from onnxseq.packing.match.operands import Operand, Scale, traced
 
-KINDS = ("Attention", *microsoft("Attention", "QAttention", "MultiHeadAttention"))
+KINDS = (
+    "Attention",
+    *microsoft("Attention", "QAttention", "MultiHeadAttention", "GroupQueryAttention"),
+)
 
 # Any other attribute may change the result in a way that the operator lacks.
 _READ = ("scale", "num_heads", "q_num_heads", "kv_num_heads", "mask_filter_value", "softcap")
@@ -34,6 +38,10 @@ _KEYS = (BATCH, Axis("K"))
 
 
 def find(node: ir.Node, assembly: Assembly) -> FoundAttention:
+    if any(map(is_used, node.outputs[3:])):
+        raise Left("its weights are used")
+    if node.op_type == "GroupQueryAttention":
+        return _group_query(node, assembly.facts)
     if assembly.facts.dtype(node.outputs[0]) != FLOAT:
         raise Left("it is not float32")
     for name, entry in node.attributes.items():
@@ -41,8 +49,6 @@ def find(node: ir.Node, assembly: Assembly) -> FoundAttention:
         is_known = name in _READ + _WINDOW + _ONLY_WITH_OTHERS
         if not (is_even or is_known or entry.value == _NEUTRAL.get(name)):
             raise Left(f"it sets {name}")
-    if any(map(is_used, node.outputs[3:])):
-        raise Left("its weights are used")
     if kind(node) == "Attention":
         return _standard(node, assembly)
     return (_multi_head if node.op_type == "MultiHeadAttention" else _projecting)(node, assembly)
@@ -96,6 +102,33 @@ def _projecting(node: ir.Node, assembly: Assembly) -> FoundAttention:
     found = parts.found(attribute(node, "scale") or None, weights=weights)
     found.reads = [(x, (BATCH, STEPS, Axis("", fixed_size(assembly.facts.dims(x)[2]))))]
     return found
+
+
+def _group_query(node: ir.Node, facts: Facts) -> StaysPadded:
+    """Where it puts a row's steps in its cache depends on that row's length, so it stays."""
+    (batch, steps, width), heads = facts.dims(node.outputs[0]), attribute(node, "num_heads")
+    presents = [y for y in node.outputs[1:3] if is_used(y)]
+    if not attribute(node, "causal", 1) or any(
+        kind(n) != "Shape" for y in presents for n in y.consumers()
+    ):
+        raise Left("it is not causal, or its cache is read by other nodes")
+    key_heads, head_size = attribute(node, "kv_num_heads"), fixed_size(width) // heads
+    by_head = (BATCH, Axis("", key_heads), STEPS, Axis("", head_size))
+    given = [x for x in operands(node, 3) if x is not None]
+    return StaysPadded(
+        node,
+        [(x, (BATCH, STEPS, Axis("", fixed_size(facts.dims(x)[-1])))) for x in given],
+        [(BATCH, STEPS, Axis("", heads * head_size))],
+        heads=heads,
+        key_heads=key_heads,
+        head_size=head_size,
+        scale=Scale(),
+        terms=(),
+        masking=Masking(Grid(batch, steps, steps, number(0)), gate=Gate(high=0)),
+        caches=[Cache(None, y, by_head) for y in presents],
+        weights=node.inputs[3:],
+        why="it keeps its own cache, so only the nodes around it are packed",
+    )
 
 
 class _Parts:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -61,8 +61,11 @@ class Padding:
 class Paddings:
     """Seeds share one if the same markers, or the same lengths, speak of the same steps."""
 
-    def __init__(self, facts: Facts, roles: Mapping[ir.Value, Role]) -> None:
+    def __init__(self, facts: Facts, roles: Mapping[ir.Value, Role], seeds: Sequence[Seed]) -> None:
         self.facts, self.roles = facts, roles
+        crossing = (seed for seed in seeds if isinstance(seed, FoundAttention) and seed.crossed)
+        #: A source's mask says nothing of its target's steps, even if there are as many.
+        self._of_sources = frozenset().union(*(seed.told_by(facts) for seed in crossing))
         self._groups: dict[object, Padding] = {}
 
     def in_order(self) -> list[Padding]:
@@ -77,10 +80,8 @@ class Paddings:
                 self._group(self._by_lengths(seed, seed.lengths), seed.lengths).seeds.append(seed)
         elif seed.crossed:
             self._add_crossing(seed)
-        elif padding := self._of_own_keys(seed):
-            self._group(padding).seeds.append(seed)
         else:
-            raise Left("its mask does not shut out the padding that an input marks")
+            self._group(self._of_own_keys(seed)).seeds.append(seed)
 
     def _group(self, padding: Padding, lengths: ir.Value | None = None) -> Padding:
         key = (lengths, *padding.markers, *padding.sizes.values(), padding.marked_steps)
@@ -88,35 +89,55 @@ class Paddings:
 
     def _add_crossing(self, seed: FoundAttention) -> None:
         keys = self._by_mask(seed, self.facts.algebra.simplest(seed.grid.keys))
-        alike = (own for own in self._groups.values() if own.sizes == seed.sizes)
-        queries = next((own for own in alike if own.lengths is None), None)
-        if queries is None:
-            markers = find_markers(self.roles, self.facts, seed.sizes, frozenset(), None)
-            real = real_in_run(markers, self.facts, seed.sizes) if markers else None
-            queries = Padding(seed.sizes, markers, real)
+        told = seed.told_by(self.facts)
+        alike = (
+            own for own in self._groups.values() if own.sizes == seed.sizes and not own.lengths
+        )
+        queries = next((own for own in alike if not told.issuperset(own.markers)), None)
+        queries = queries or self._by_any_marker(seed, seed.sizes["T"]) or Padding(seed.sizes)
         if keys is None and queries.is_whole:
             raise Left("it has no mask that shuts out padding, so every position counts")
-        if keys is not None:
+        if keys is not None and self._group(keys) is self._group(queries):
+            seed.reads, seed.crossed = [*seed.reads, *seed.crossed], ()
+        elif keys is not None:
             self._group(keys).readers.append(seed)
         self._group(queries).seeds.append(seed)
 
-    def _of_own_keys(self, seed: FoundAttention) -> Padding | None:
+    def _of_own_keys(self, seed: FoundAttention) -> Padding:
         steps, keys = seed.sizes["T"], self.facts.algebra.simplest(seed.grid.keys)
-        if keys == steps or (padding := self._by_mask(seed, keys)) is None:
-            return self._by_mask(seed, steps)
-        assert padding.real_in_run is not None
-        real = padding.real_in_run[:, -self.facts.seen(steps) :]
-        return Padding(seed.sizes, padding.markers, real, keys)
+        has_mask, is_causal = any(term.value for term in seed.terms), seed.masking.gate.high <= 0
+        for way in [self._by_mask] * has_mask + [self._by_any_marker] * is_causal:
+            for marked in dict.fromkeys((keys, steps)):
+                if (padding := way(seed, marked)) and padding.real_in_run is not None:
+                    seed.only_looks_back = way == self._by_any_marker
+                    real = padding.real_in_run[:, -self.facts.seen(steps) :]
+                    return Padding(
+                        seed.sizes, padding.markers, real, None if marked == steps else marked
+                    )
+        if has_mask:
+            raise Left("its mask does not shut out the padding that an input marks")
+        raise Left("it has no mask, so every position counts")
 
     def _by_mask(self, seed: FoundAttention, steps: Size) -> Padding | None:
         """That of the last `steps` keys."""
+        ignored = seed.ignored_in_run(self.facts)[:, -self.facts.seen(steps) :]
+        padding = self._marked(seed, steps, self.roles, ignored)
+        return padding if padding and (padding.real_in_run | ignored).all() else None
+
+    def _by_any_marker(self, seed: FoundAttention, steps: Size) -> Padding | None:
+        roles = {x: role for x, role in self.roles.items() if x not in self._of_sources}
+        return self._marked(seed, steps, roles, None)
+
+    def _marked(
+        self,
+        seed: FoundAttention,
+        steps: Size,
+        roles: Mapping[ir.Value, Role],
+        ignored: np.ndarray | None,
+    ) -> Padding | None:
         facts, sizes = self.facts, {"B": seed.sizes["B"], "T": steps}
-        sources = frozenset().union(*(facts.sources(t.value) for t in seed.terms if t.value))
-        ignored = seed.ignored_in_run(facts)[:, -facts.seen(steps) :]
-        if not (markers := find_markers(self.roles, facts, sizes, sources, ignored)):
-            return None
-        real = real_in_run(markers, facts, sizes)
-        return Padding(sizes, markers, real) if (real | ignored).all() else None
+        markers = find_markers(roles, facts, sizes, seed.told_by(facts), ignored)
+        return Padding(sizes, markers, real_in_run(markers, facts, sizes)) if markers else None
 
     def _by_lengths(self, seed: FoundRecurrence, lengths: ir.Value) -> Padding:
         facts = self.facts

@@ -7,7 +7,6 @@ a shut key no weight, so everything around them can be packed.
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 from itertools import pairwise
 from typing import Any
 
@@ -18,17 +17,15 @@ from onnxseq.analysis.dataflow import MASK_FILL, SHUT
 from onnxseq.analysis.facts import Facts
 from onnxseq.analysis.layout import BATCH, STEPS, Axis, Layout
 from onnxseq.errors import Left
-from onnxseq.graph.building import Op
-from onnxseq.model.editor import copy_of
 from onnxseq.model.nodes import attribute, behind, kind, microsoft, operands
 from onnxseq.packing.match.assembly import Assembly
-from onnxseq.packing.match.attention import FoundAttention, fixed_size, term_of
+from onnxseq.packing.match.attention import StaysPadded, fixed_size, term_of
 from onnxseq.packing.match.formulas import Grid
 from onnxseq.packing.match.masking import Term, masking_of
 from onnxseq.packing.match.operands import Scale
 from onnxseq.packing.match.scores import number_in
 
-WHY = "its scores are quantised, so only the nodes around it are packed"
+_WHY = "its scores are quantised, so only the nodes around it are packed"
 # Which input of a product is its second operand, and which the zero point of its first.
 _PRODUCTS: dict[str, tuple[int, int | None]] = {
     "MatMul": (1, None),
@@ -41,28 +38,7 @@ _ON_SCORES = (*_VIEWS, "Add", "Mul", "Div", "Where", "Cast", "QuantizeLinear", "
 _BYTES = (ir.DataType.INT8, ir.DataType.UINT8)
 
 
-@dataclass(eq=False)
-class QuantisedScores(FoundAttention):
-    @property
-    def whole_inputs(self) -> Sequence[ir.Value | None]:
-        return ()  # The others are scales, and the mask.
-
-    def on_padded(self, op: Op, facts: Facts) -> ir.Value:
-        """Copies of its nodes. As readers that are not packed, they are given padded tensors."""
-        own = {*self.covers, self.node}
-        copies: dict[ir.Value | None, ir.Value] = {}
-        for node in [node for node in self.node.graph or () if node in own]:
-            results = copy_of(op, node, [copies.get(x, x) for x in node.inputs])
-            copies.update(zip(node.outputs, results, strict=True))
-            if kind(node) == "DynamicQuantizeLinear":
-                for old in node.outputs[1:]:
-                    facts.replace(op, old, copies[old])
-        result = copies[self.node.outputs[0]]
-        result.dtype = facts.dtype(self.node.outputs[0])  # type: ignore[assignment]
-        return result
-
-
-def find(softmax: ir.Node, assembly: Assembly) -> QuantisedScores | None:
+def find(softmax: ir.Node, assembly: Assembly) -> StaysPadded | None:
     """None unless it is such an attention."""
     facts, given = assembly.facts, operands(softmax, 1)[0]
     is_last = attribute(softmax, "axis", -1) in (-1, len(facts.shape(given) or ()) - 1)
@@ -97,7 +73,7 @@ def find(softmax: ir.Node, assembly: Assembly) -> QuantisedScores | None:
     ]
     grid = Grid(shape[0], shape[2], shape[3], number(0))
     terms = _terms(before, (*lead, Axis("Q"), Axis("K")), grid, facts)
-    return QuantisedScores(
+    return StaysPadded(
         last,
         reads,
         [result],
@@ -105,6 +81,7 @@ def find(softmax: ir.Node, assembly: Assembly) -> QuantisedScores | None:
         key_heads=heads,
         head_size=width,
         scale=Scale(),
+        why=_WHY,
         terms=terms,
         masking=masking_of(terms, assembly.reader(grid), heads),
         inner=[node for node in core if node is not last],
