@@ -49,6 +49,9 @@ def normalised(source: onnx.ModelProto, keeps: Callable[[ir.Function], bool]) ->
             _scale_by_channel(model, node)
         elif kind(node) in CELLS and attribute(node, "layout") and node.graph is model.graph:
             _make_time_major(model, node)
+        elif kind(node) == "Concat" and len(node.inputs) == 1:  # What is left of an empty cache.
+            node.op_type = "Identity"
+            node.attributes.clear()
     return model
 
 

@@ -163,8 +163,9 @@ class _Packer:
                 return
             region = Region(self.graph, facts, padding := pending.pop(0))
             reasons = self._pack(region, f"{STEPS_SYMBOL}{number}")
-            # Packed keys are still worth reading, for all the queries.
-            again = [seed for seed in reasons if seed.node in self.keys and not padding.is_whole]
+            again = [
+                seed for seed in reasons if self._gains_when_whole(seed) and not padding.is_whole
+            ]
             pending[:0] = [Padding(padding.sizes, seeds=again)] * bool(again)
             self.result.left += [
                 (describe(_first_node(seed)), why) for seed, why in reasons.items()
@@ -173,6 +174,11 @@ class _Packer:
             drop_unused(
                 self.model, keep=[*map(facts.current, later), *itertools.chain(*self.keys.values())]
             )
+
+    def _gains_when_whole(self, seed: Seed) -> bool:
+        return seed.node in self.keys or (
+            isinstance(seed, FoundAttention) and seed.gains_when_whole
+        )
 
     def _pack(self, region: Region, symbol: str) -> dict[Seed, str]:
         """Returns why each seed that it leaves is left."""
@@ -209,7 +215,7 @@ class _Packer:
         result.left += [(describe(_first_node(found)), found.why) for found in stayed]
         result.markers |= {role.port.name: role for role in markers}
         result.with_steps |= {str(x.name) for x in self.graph.inputs if x in region.layouts}
-        result.packed.update(
+        (result.native if padding.is_whole else result.packed).update(
             "Attention" if isinstance(member, FoundAttention) else node.op_type
             for node, member in region.members.items()
             if kind(node) not in (*RESHAPES, "Transpose") and not isinstance(member, StaysPadded)

@@ -144,7 +144,7 @@ def module_of(name, attention="eager", **settings):
     class_name, wrapper, own = ARCHITECTURES[name]
     kind = getattr(transformers, class_name)
     torch.manual_seed(0)
-    options = _COMMON | own | {"use_cache": False, "attn_implementation": attention} | settings
+    options = _COMMON | own | {"attn_implementation": attention} | settings
     model = kind(kind.config_class(**options))
     with torch.no_grad():
         for weight_name, weight in model.named_parameters():

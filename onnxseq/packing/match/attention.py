@@ -74,6 +74,11 @@ class FoundAttention(Packable):
         return self.inner
 
     @property
+    def gains_when_whole(self) -> bool:
+        """Whether our operator saves work even if every position is computed."""
+        return self.masking.gate.has_window and not isinstance(self, StaysPadded)
+
+    @property
     def givers(self) -> list[ir.Value]:
         """The values that say which positions it looks at."""
         return list(self.masking.values)

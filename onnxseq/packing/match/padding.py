@@ -114,6 +114,8 @@ class Paddings:
                     return Padding(
                         seed.sizes, padding.markers, real, None if marked == steps else marked
                     )
+        if seed.gains_when_whole:
+            return Padding(seed.sizes)
         if has_mask:
             raise Left("its mask does not shut out the padding that an input marks")
         raise Left("it has no mask, so every position counts")

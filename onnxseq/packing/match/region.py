@@ -119,7 +119,8 @@ class Region:
             if node in passed and self._only_feeds(node, covered, spared):
                 self._bypassed.add(node)
                 covered.add(node)
-            if node in covered or kind(node) == "Shape":
+            is_empty = kind(node) == "Slice" and 0 in (self.facts.shape(node.outputs[0]) or ())
+            if node in covered or kind(node) == "Shape" or is_empty:
                 continue
             own = None if node in self.pinned else found.get(node)
             causes = [y for y in node.outputs if y in self.exposed and self._has_steps(y, own)]

@@ -242,6 +242,12 @@ def _along_features(site: Site) -> Packable | None:
     layout = next(site.known[x] for x in site.inputs if x in site.known)
     axis = packed_axis(layout, attribute(site.node, "axis", default))
     data = site.inputs if kind(site.node) == "Concat" else site.inputs[:1]
+    if data[1:] and len(full := [x for x in data if 0 not in site.facts.dims(x)]) == 1:
+        return (
+            View(site.node, [(full[0], site.known[full[0]])], [site.known[full[0]]])
+            if full[0] in site.known
+            else None
+        )
     if axis is None or any(site.facts.constant(x) is None for x in site.inputs[len(data) :] if x):
         return None
     reads = {
