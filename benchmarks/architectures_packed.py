@@ -3,6 +3,7 @@
 The models are small, with random weights. Each is also held to PyTorch, or to its source.
 """
 
+import itertools
 import sys
 from pathlib import Path
 
@@ -73,7 +74,7 @@ def file_kinds():
 def measure():
     """Models, and then files, with the same verdicts share a row."""
     by_model, rows = {}, {}
-    for name, kind, found in (*architectures(), *file_kinds()):
+    for name, kind, found in itertools.chain(file_kinds(), architectures()):
         print(name, kind, found, file=sys.stderr)
         by_model.setdefault((name, kind in ("torchscript", "dynamo"), found), []).append(kind)
     for (name, _, found), kinds in by_model.items():

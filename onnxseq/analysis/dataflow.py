@@ -28,7 +28,7 @@ _MOVES = {
 }
 _KEEP_IDS = {*_MOVES, "Where", "Add", "Sub"}
 _KEEP_KEYS = {*_MOVES, "Mul"}
-_ATTENDING = ("MatMul", "Einsum", "Attention", "MultiHeadAttention")
+_ATTENDING = ("MatMul", "Einsum", "Attention", "MultiHeadAttention", "GeneralAttention")
 _KEEP_LENGTHS = {*_KEEP_IDS, "Div", "Floor", "Ceil", "Max", "Min", "Clip"}
 _ORDERS: dict[str, Callable[..., Any]] = {
     "Less": np.less,

@@ -14,6 +14,7 @@ from onnxseq.checking.progress import QUIET, Progress
 from onnxseq.checking.report import Check, Report
 from onnxseq.checking.tolerance import Tolerance
 from onnxseq.errors import Error, InputError
+from onnxseq.model.weight_store import is_large
 from onnxseq.runtime.backends import native
 from onnxseq.runtime.runner import Runner
 
@@ -34,7 +35,7 @@ def truth_of(model: onnx.ModelProto, backend: str) -> Truth:
 class Comparison:
     """Runs the cases on the truth, and then on one backend at a time, which bounds the memory.
 
-    It runs once. A subclass may change what is expected, and add checks of its own.
+    For a large model it runs once. A subclass may change what is expected, and add checks of its own.
     """
 
     #: Whether a NaN in the truth asks for nothing. A mask of -inf makes one of an empty row.
@@ -61,7 +62,8 @@ class Comparison:
     def run(self, cases: Sequence[Case], progress: Progress = QUIET) -> Report:
         for case in progress.over(cases, f"running {self.truth_name}"):
             self._ask_truth(case)
-        del self.truth  # It may hold a session, and so all the weights.
+        if is_large(self.model):
+            del self.truth  # It may hold a session, and so all the weights.
         measured = progress.over(list(self.expected), "measuring the model's own rounding")
         self.tolerance.measure(case.feeds for case in measured)
         for backend in self.backends:
