@@ -5,6 +5,7 @@ Usage: python benchmarks/modern_encoders.py [file of sentences] [start of a mode
 
 import logging
 import sys
+import time
 import warnings
 
 import numpy as np
@@ -12,15 +13,15 @@ from encoder_sources import in_batches, packed_from, texts_of, tokenizer_of
 from encoders import PRECISIONS, best_batches
 from modern_sources import MODELS, file_of, module_of, pads_on_the_left
 from peak import multiply_adds
-from results import at_their_best, markdown
+from results import markdown
 
 import onnxseq
 from onnxseq.checking.timing import time_interleaved
 from onnxseq.runtime.backends import native
 
-PEERS = ("onnxruntime", "OpenVINO", "PyTorch")
+LEAST_SECONDS = 12  # of a case
 # name: texts, our batch size, those that the peers try
-LOADS = {"sentences": (64, 32, (8, 16, 32)), "passages": (4, 4, (1, 2))}
+LOADS = {"sentences": (64, 32, (8, 16, 32)), "passages": (4, 2, (1, 2))}
 
 
 def peer_files(name, precision):
@@ -55,7 +56,7 @@ def contenders_of(name, precision):
     return {
         "onnxseq": lambda feeds: ours.run(None, feeds)[0],
         "onnxruntime": stock(plain),
-        "onnxruntime: optimised": stock(optimised),
+        "onnxruntime, optimised": stock(optimised),
         "OpenVINO": on_openvino(plain, "f32"),
         "PyTorch": on_pytorch(lambda **feeds: [module(**feeds)]),
     }
@@ -76,30 +77,41 @@ def vectors_of(run, feeds):
 
 
 def time_load(name, precision, runs, rows, size, sizes):
-    feeds = in_batches(sorted(rows, key=len), sizes[0])[0]
-    truth, contenders = vectors_of(runs["onnxseq"], feeds), {}
-    for who, run in runs.items():
-        cosine = (vectors_of(run, feeds) * truth).sum(1).mean()
+    """Seconds for all rows: ours, the peak's, and those of the two fastest peers."""
+    middle = in_batches(sorted(rows, key=len), sizes[-2])
+    truth, once = vectors_of(runs["onnxseq"], middle[0]), {}
+    for who in runs.keys() - {"onnxseq"}:
+        cosine = (vectors_of(runs[who], middle[0]) * truth).sum(1).mean()
         assert cosine > (0.99999 if precision == "float32" else 0.7), (who, cosine)
-        is_ours = who == "onnxseq"
-        contenders[who] = run, in_batches(rows, size) if is_ours else best_batches(run, rows, sizes)
+        began = time.perf_counter()
+        list(map(runs[who], middle))
+        once[who] = time.perf_counter() - began
+    fastest = sorted(once, key=once.get)[:2]
+    contenders = {who: (runs[who], best_batches(runs[who], rows, sizes)) for who in fastest}
+    contenders["onnxseq"] = runs["onnxseq"], in_batches(rows, size)
     count = MODELS[name][2] * sum(map(len, rows))
-    contenders["peak"] = multiply_adds(native.kernels().instruction_set), [count // 16] * 16
-    means = time_interleaved(contenders, 0, summary=min)
-    return at_their_best({who: mean * len(contenders[who][1]) for who, mean in means.items()})
+    if precision == "float32":
+        contenders["peak"] = multiply_adds(native.kernels().instruction_set), [count // 16] * 4
+    means = time_interleaved(contenders, LEAST_SECONDS, summary=min)
+    return {
+        who: mean * (16 if who == "peak" else len(contenders[who][1]))
+        for who, mean in means.items()
+    }
 
 
 def rows_of(name, precision, texts):
     runs = {who: on_two_inputs(run, name) for who, run in contenders_of(name, precision).items()}
+    tokenizer = tokenizer_of("MiniLM")
     for (load, (count, size, sizes)), own in zip(LOADS.items(), texts, strict=True):
-        rows = tokenizer_of("MiniLM")(own[:count], truncation=True, max_length=256)["input_ids"]
+        rows = tokenizer(own[:count], truncation=True, max_length=256)["input_ids"]
         seconds = time_load(name, precision, runs, rows, size, sizes)
-        ratios = [seconds[peer] / seconds["onnxseq"] for peer in PEERS]
+        ours, peak = seconds.pop("onnxseq"), seconds.pop("peak", None)
+        peers = (f"{seconds[who] / ours:.2f}x {who}" for who in sorted(seconds, key=seconds.get))
         yield [
             f"{name}, {load}, {precision}",
-            f"{count / seconds['onnxseq']:.3g}",
-            f"{seconds['peak'] / seconds['onnxseq']:.0%}" if precision == "float32" else "",
-            *(f"**{r:.2f}x**" if r == min(ratios) else f"{r:.2f}x" for r in ratios),
+            f"{count / ours:.3g}",
+            f"{peak / ours:.0%}" if peak else "",
+            *peers,
         ]
 
 
@@ -109,7 +121,7 @@ def measure(text=None, *chosen):
         for name in (name for name in MODELS if name.startswith(chosen or "")):
             rows += rows_of(name, precision, texts)
             print(*rows[-2:], sep="\n", file=sys.stderr)
-    return ["Case", "Texts/s", "Of peak", *PEERS], rows
+    return ["Case", "Texts/s", "Of peak", "The fastest peer", "The next"], rows
 
 
 if __name__ == "__main__":

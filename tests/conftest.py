@@ -44,7 +44,7 @@ def _remembered(schema, derive=OpSignature.from_op_schema, known={}):  # noqa: B
 
 OpSignature.from_op_schema = staticmethod(_remembered)
 # Graphs are many small objects, and each full collection also walks all of PyTorch.
-gc.set_threshold(50_000)
+gc.set_threshold(200_000, 20, 100)
 
 
 def pytest_collection_finish():

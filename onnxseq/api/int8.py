@@ -36,6 +36,7 @@ _INTEGER_PRODUCTS = (
     "QLinearMatMul",
     "MatMulNBits",
     "MatMulBnb4",
+    "DequantizeLinear",
 )
 
 Reasons = list[tuple[str, str]]  # a node, and why it stays float32

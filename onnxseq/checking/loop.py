@@ -35,7 +35,7 @@ def truth_of(model: onnx.ModelProto, backend: str) -> Truth:
 class Comparison:
     """Runs the cases on the truth, and then on one backend at a time, which bounds the memory.
 
-    For a large model it runs once. A subclass may change what is expected, and add checks of its own.
+    A large model is run once. A subclass may change what is expected, and add checks of its own.
     """
 
     #: Whether a NaN in the truth asks for nothing. A mask of -inf makes one of an empty row.

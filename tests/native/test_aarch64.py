@@ -41,12 +41,7 @@ def replay(request, monkeypatch, tmp_path):
 
 
 def test_each_tile(replay):
-    """The dot product changes only the int8 kernels."""
-    if replay.instruction_set == "baseline":
-        kernel_checks.check_float_kernels(replay)
-        kernel_checks.check_attention_kernels(replay)
-    kernel_checks.check_int8_kernels(replay)
-    kernel_checks.check_dense_kernels(replay)
+    kernel_checks.check_kernels(replay, only_int8=replay.instruction_set != "baseline")
 
 
 def test_the_other_kernels(replay):

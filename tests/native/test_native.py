@@ -23,7 +23,7 @@ def test_each_instruction_set(limit, monkeypatch):
     monkeypatch.setenv("ONNXSEQ_MAX_ISA", limit)
     if native.kernels().instruction_set != limit:
         pytest.skip(f"this processor lacks {limit}; `make test-outside` emulates its tiling")
-    check_kernels(onnxseq.library_path())
+    check_kernels(onnxseq.library_path(), only_int8="vnni" in limit)
 
 
 def test_an_unknown_instruction_set_is_an_error(monkeypatch):

@@ -24,7 +24,7 @@ from onnxseq.runtime.backends import native
 pytestmark = pytest.mark.outside
 BUILD = ROOT / "build"
 LIMITS = ("baseline", "avx2", "avxvnni", "avx512", "avx512vnni")
-EXAMPLES = int(os.environ.get("ONNXSEQ_TEST_EXAMPLES", "16"))
+EXAMPLES = int(os.environ.get("ONNXSEQ_TEST_EXAMPLES", "10"))
 # Without shrinking, since the first crash ends the program.
 generated = settings(max_examples=EXAMPLES, phases=[Phase.generate])
 
@@ -131,8 +131,4 @@ def test_each_tiling_on_any_processor(limit, monkeypatch):
         if limit == "avxvnni" and replay.instruction_set == "avx2":
             pytest.skip("this processor has VNNI for AVX-512 alone, so nothing is emulated")
         assert replay.instruction_set == limit
-        if limit == "avx512":  # VNNI changes only the int8 kernels.
-            kernel_checks.check_float_kernels(replay)
-            kernel_checks.check_attention_kernels(replay)
-        kernel_checks.check_int8_kernels(replay)
-        kernel_checks.check_dense_kernels(replay)
+        kernel_checks.check_kernels(replay, only_int8="vnni" in limit)

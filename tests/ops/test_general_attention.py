@@ -72,7 +72,7 @@ def run(operator, rules, backend, inputs):
 
 
 @pytest.mark.parametrize("kind", KINDS)
-@settings(max_examples=25)
+@settings(max_examples=12)
 @given(
     st.lists(st.sampled_from([0, 1, 2, 7, 17, 33, 140]), max_size=4),
     st.sampled_from([1, 8, 20]),

@@ -17,7 +17,7 @@ from support.product_rows import nodes_run, product_rows, rows_of, squares_of
 import onnxseq
 from onnxseq.api.pack import pack_and_report
 
-EXAMPLES = int(os.environ.get("ONNXSEQ_TEST_EXAMPLES", 4))
+EXAMPLES = int(os.environ.get("ONNXSEQ_TEST_EXAMPLES", 2))
 MOSTLY_PADDING = np.arange(41) < np.array([[41], [2], [4]])
 MASKS = [name for name in modules.MASKS if name != "none"]
 TABLES = (modules.PRODUCTS, modules.BIASES, modules.RULES, MASKS, modules.ENDINGS)

@@ -75,14 +75,16 @@ def run_any_shape(sessions, library, operator, inputs):
     return results
 
 
-def check_kernels(library):
-    check_float_kernels(library)
+def check_kernels(library, only_int8=False):
+    """A dot product instruction changes only the int8 kernels."""
+    if not only_int8:
+        check_float_kernels(library)
+        check_attention_kernels(library)
     check_int8_kernels(library)
-    check_dense_kernels(library)
-    check_attention_kernels(library)
+    check_dense_kernels(library, only_int8)
 
 
-def check_dense_kernels(library):
+def check_dense_kernels(library, only_int8):
     rng, sessions = np.random.default_rng(0), {}
     operators = [
         dense.Dense("gelu", norm="layer", epsilon=0.1),
@@ -95,6 +97,7 @@ def check_dense_kernels(library):
         dense.ProjectionsInt8(block=32),
         dense.ProjectionsInt8(block=64),
     ]
+    operators = [own for own in operators if "Int8" in type(own).__name__ or not only_int8]
     counts = (1, 2, 3, 4, 5, 6, 7, 13, 50, 101)
     for operator, (index, width) in product(operators, enumerate([*HIDDEN_SIZES, 530])):
         for rows in counts[index % 5 :: 5]:
