@@ -3,7 +3,7 @@ ORT_HEADERS := build/onnxruntime/include/onnxruntime/core/session
 CONDA := micromamba create --yes --quiet --channel conda-forge
 UV := build/uv/bin/uv --quiet
 ARM_CXX := aarch64-linux-gnu-g++
-SANITIZE := -O1 -g1 -fsanitize=address,undefined,float-cast-overflow -fno-sanitize-recover=all
+SANITIZE := -Og -g1 -fsanitize=address,undefined,float-cast-overflow -fno-sanitize-recover=all
 REPLAY = -std=c++17 -Wall -Wextra -Werror -pthread -isystem $(ORT_HEADERS) $< -ldl -o $@
 
 # Without the cross-compiler, its test skips and says so.

@@ -38,6 +38,9 @@ _BY_ENTRY: dict[str, Callable[..., Size | None]] = {
     "Mul": lambda _, a, b: product(a, b),
     "Div": _divided,
     "Min": lambda algebra, a, b=None, *more: None if more or b is None else algebra.least(a, b),
+    "Max": lambda algebra, a, b=None, *more: (
+        None if more or b is None else b + algebra.not_negative(a - b)
+    ),
     "Equal": lambda _, a, b: _flag((a - b).is_zero),
     "Less": lambda _, a, b: _flag((a - b).is_negative),
     "Greater": lambda _, a, b: _flag((a - b).is_positive),
