@@ -178,6 +178,9 @@ class Masks:
             return op.Cast(op.Add(x, formula.offset), to=formula.dtype)
         if kind(formula.node) != "Gather":
             given = [None if x is None else self.value(x) for x in formula.operands]
+            if kind(formula.node) == "DequantizeLinear":  # A copy aborts onnxruntime's optimiser.
+                x, scale, *zero = (op.Cast(x, to=FLOAT) for x in given if x)
+                return op.Mul(op.Sub(x, *zero) if zero else x, scale)
             if kind(formula.node) == "Clip":
                 given[1:] = [x and op.Squeeze(x) for x in given[1:]]
             return copy_of(op, formula.node, given)[0]

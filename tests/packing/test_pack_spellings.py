@@ -30,6 +30,7 @@ TABLES = (modules.PRODUCTS, modules.BIASES, modules.RULES, MASKS, modules.ENDING
 @example("einsum", "capped", "band", "queries too", "first")
 @example("tiled", "steep", "causal window", "filled", "gathered")
 @example("shared", "alibi by key", "triangle", "clamped", "last")
+@example("plain", "table", "causal", "added mildly", "last")
 @example("interleaved", "table", "every other", "filled apart", "masked sum")
 def test_self_attention(product, bias, rule, mask, ending):
     torch.manual_seed(0)

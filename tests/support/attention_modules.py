@@ -60,6 +60,7 @@ def as_older_transformers(scores, keys, rule):
 #: Given the scores, the keys' flags as `[batch, 1, 1, steps]`, and the rule's.
 MASKS = {
     "added": lambda s, keys, rule: s + as_added(joined(keys, rule), LOWEST),
+    "added mildly": lambda s, keys, rule: s + as_added(joined(keys, rule), -1e4),
     "added apart": lambda s, keys, rule: s + as_added(rule, LOWEST) + as_added(keys, LOWEST),
     "clamped": lambda s, keys, rule: torch.max(
         MASKS["added apart"](s, keys, rule), torch.tensor(LOWEST)

@@ -136,8 +136,8 @@ class Attender {
   bool adjust(const Scores& scores, const float* queries) {
     if (span_.bucket_count) relative_.add(scores, queries);
     if (span_.cap != 0) cap_scores(scores, span_.cap);
-    if (span_.bias) add_bias(scores, span_);
     if (span_.distance_bias.entries) add_distance_bias(scores, span_);
+    if (span_.bias) add_bias(scores, span_);
     const bool is_shut = (span_.ranges || span_.open_keys) && shut_keys(scores, span_);
     return is_shut || span_.bucket_count || span_.cap != 0 || span_.bias || span_.distance_bias.entries;
   }

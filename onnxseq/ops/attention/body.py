@@ -172,6 +172,9 @@ class _Chunk:
         for term in self._relative_terms(q, k):
             scores = op.Add(scores, term)
         scores = op.Mul(op.Tanh(scores), constant(op, cap, FLOAT)) if cap else scores
+        if (table := self.given.distance_bias) is not None:
+            found = op.Gather(table, self._places_in(table), axis=1)
+            scores = op.Add(scores, op.Transpose(found, perm=[1, 0, 2, 3]))
         scores, sees = self._biased(scores)
         y = self._grouped_product(op.Softmax(scores, axis=-1), v, body.head_size)
         y = op.Transpose(y if sees is None else op.Mul(y, sees), perm=[0, 2, 1, 3])
@@ -233,18 +236,20 @@ class _Chunk:
 
     def _biased(self, scores: ir.Value) -> tuple[ir.Value, ir.Value | None]:
         """The scores, and a factor that is 0 for a query that has none above -inf."""
-        op, settings, zero = self.op, self.settings, constant(self.op, 0, FLOAT)
-        added, fill = self._biases() or zero, constant(op, settings.fill, FLOAT)
+        op, settings, given = self.op, self.settings, self.given
+        zero, fill, lowest = (constant(op, x, FLOAT) for x in (0, settings.fill, -np.inf))
+        added = zero if given.bias is None else self._bias(given.bias)
         if (is_open := self._open()) is not None:
             added = op.Where(is_open, added, fill if settings.replaces else op.Add(added, fill))
-            if settings.replaces and settings.fill > LOWEST:  # Adding the lowest float replaces.
-                scores = op.Mul(scores, op.Cast(is_open, to=FLOAT))
+            # Adding the lowest float replaces any score that is finite.
+            if settings.replaces and (settings.fill > LOWEST or given.distance_bias is not None):
+                scores = op.Where(is_open, scores, zero)
         # The values of the padding are zeros, which is the result without any key.
-        counts = op.Unsqueeze(op.Or(self.is_key, self.is_keyless), [2])
-        lowest = constant(op, -np.inf, FLOAT)
-        given, is_final = self.given, is_open is not None and settings.fill == -np.inf
-        added = op.Where(counts, added, lowest)
-        if not is_final and given.bias is None and given.distance_bias is None:
+        added = op.Where(op.Unsqueeze(op.Or(self.is_key, self.is_keyless), [2]), added, lowest)
+        may_be_blind = given.bias is not None or (is_open is not None and settings.fill == -np.inf)
+        if given.distance_bias is not None:  # It may hold -inf too.
+            scores, added = zero, op.Add(scores, added)
+        elif not may_be_blind:
             return op.Add(scores, added), None
         sees = op.Not(op.Equal(op.ReduceMax(added, [3]), lowest))
         return op.Add(scores, op.Where(sees, added, zero)), op.Cast(sees, to=FLOAT)
@@ -258,25 +263,19 @@ class _Chunk:
         within = op.And(op.GreaterOrEqual(keys, first), op.Less(keys, end))
         return within if flags is None else op.And(within, flags)
 
-    def _biases(self) -> ir.Value | None:
-        op, body, given, total = self.op, self.body, self.given, None
-        if given.bias is not None:
-            indices = bias_indices(
-                op,
-                given.bias,
-                op.Slice(self._by_query(body.owners), [0], [1], [2]),
-                constant(op, np.arange(self.settings.heads).reshape(-1, 1, 1), INT64),
-                self._by_query(body.query_positions),
-                self._by_key(body.key_positions),
-            )
-            # Those of an empty bias, which only the padding reads, could be anywhere.
-            last = op.Squeeze(op.Size(given.bias))
-            total = op.Gather(body.bias, op.Clip(indices, constant(op, 0, INT64), last))
-        if given.distance_bias is not None:
-            found = op.Gather(given.distance_bias, self._places_in(given.distance_bias), axis=1)
-            found = op.Transpose(found, perm=[1, 0, 2, 3])
-            total = found if total is None else op.Add(total, found)
-        return total
+    def _bias(self, bias: ir.Value) -> ir.Value:
+        op, body = self.op, self.body
+        indices = bias_indices(
+            op,
+            bias,
+            op.Slice(self._by_query(body.owners), [0], [1], [2]),
+            constant(op, np.arange(self.settings.heads).reshape(-1, 1, 1), INT64),
+            self._by_query(body.query_positions),
+            self._by_key(body.key_positions),
+        )
+        # Those of an empty bias, which only the padding reads, could be anywhere.
+        within = op.Clip(indices, constant(op, 0, INT64), op.Squeeze(op.Size(bias)))
+        return op.Gather(body.bias, within)
 
 
 def _with_spare(op: Op, x: ir.Value) -> ir.Value:

@@ -30,7 +30,7 @@ class GeneralAttention(Operator):
 
     1. `scale * (q . k + q . relative_keys[buckets[0, d]] + k . relative_queries[buckets[1, d]])`.
     2. Unless `cap` is 0, that becomes `cap * tanh(score / cap)`.
-    3. `bias[owner, head, query position, key position]` and `distance_bias[head, d]` are added. An
+    3. `distance_bias[head, d]` and `bias[owner, head, query position, key position]` are added. An
        axis of 1, other than the last, broadcasts.
     4. If the key is shut, `fill` is added or, with `replaces`, takes the score's place.
 
@@ -130,10 +130,10 @@ class GeneralAttention(Operator):
             scores += np.take_along_axis(products, by_distance(given.buckets[1]), 0)
         scores *= self.scale
         scores = (self.cap * np.tanh(scores / self.cap) if self.cap else scores).astype(np.float32)
-        if (bias := given.bias) is not None:
-            scores += bias[owner % len(bias), head % bias.shape[1], rows % bias.shape[2], columns]
         if (table := given.distance_bias) is not None:
             scores += by_distance(table[head % len(table)])
+        if (bias := given.bias) is not None:
+            scores += bias[owner % len(bias), head % bias.shape[1], rows % bias.shape[2], columns]
         is_open = np.ones(scores.shape, bool)
         if given.open_keys is not None:
             is_open &= given.open_keys[keys]

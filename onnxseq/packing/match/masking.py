@@ -9,13 +9,15 @@ from typing import Literal, NamedTuple
 import numpy as np
 import onnx_ir as ir
 
-from onnxseq.analysis.dataflow import MASK_FILL
+from onnxseq.analysis.dataflow import MASK_FILL, SHUT
 from onnxseq.analysis.layout import Layout
 from onnxseq.errors import Left
 from onnxseq.ops.attention.body import LOWEST
 from onnxseq.packing.match.formulas import Formula, Given, Grid, values_of
 from onnxseq.packing.match.gates import Flag, Gate
 from onnxseq.packing.match.pairs import PairReader, Reading
+
+_ABSORBING = -1e12  # No score changes a sum with it.
 
 
 class Term(NamedTuple):
@@ -74,7 +76,8 @@ class Masking(NamedTuple):
 def masking_of(terms: Sequence[Term], reader: PairReader, heads: int) -> Masking:
     read = [(term, _reading(term, reader, heads)) for term in terms]
     steps = [step for term, reading in read for step in _steps(term, reading)]
-    if (masking := _as_rules(reader.grid, steps)) is not None:
+    is_coarse = any(_rounds_coarsely(*pair, reader) for pair in read)
+    if not is_coarse and (masking := _as_rules(reader.grid, steps)) is not None:
         return masking
     whole = tuple(_whole_step(term, reading) for term, reading in read)
     # Keys at -inf cost nothing, even if the rest has to be a tensor.
@@ -85,6 +88,14 @@ def masking_of(terms: Sequence[Term], reader: PairReader, heads: int) -> Masking
         elif step.how in ("set", "clamp"):
             gate = Gate()
     return Masking(reader.grid, whole, gate=gate)
+
+
+def _rounds_coarsely(term: Term, reading: Reading | None, reader: PairReader) -> bool:
+    """A bias that is first added to a mask of -10,000 loses digits, which an empty row shows."""
+    if reading is None or term.value is None or not reading.summands:
+        return False
+    seen = np.asarray(reader.facts.observed(term.value))
+    return bool(((seen <= SHUT) & (seen > _ABSORBING)).any())
 
 
 def _reading(term: Term, reader: PairReader, heads: int) -> Reading | None:

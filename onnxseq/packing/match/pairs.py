@@ -18,7 +18,7 @@ from onnxseq.analysis.algebra import Size, fixed, number
 from onnxseq.analysis.dataflow import ARITHMETIC, SHUT
 from onnxseq.analysis.facts import Facts
 from onnxseq.analysis.layout import Axis, Layout, factors
-from onnxseq.graph.building import BOOL, INT64
+from onnxseq.graph.building import BOOL, FLOAT, INT64
 from onnxseq.model.nodes import ELEMENTWISE, RESHAPES, attribute, kind, operands
 from onnxseq.ops.attention.body import LOWEST
 from onnxseq.packing.match.formulas import Applied, Distance, Formula, Given, Grid
@@ -32,7 +32,7 @@ _ON_NUMBERS: dict[str, Callable[..., Any]] = {
     "Xor": np.logical_xor,
     "Cast": np.asarray,
 }
-_HOLD_POSITIONS = (INT64, ir.DataType.INT32, ir.DataType.FLOAT, ir.DataType.DOUBLE)
+_HOLD_POSITIONS = (INT64, ir.DataType.INT32, FLOAT, ir.DataType.DOUBLE)
 # Each as `sign * (a - b) + margin >= 0`, of whole numbers.
 _ORDERS = {"GreaterOrEqual": (1, 0), "Greater": (1, -1), "LessOrEqual": (-1, 0), "Less": (-1, -1)}
 
@@ -109,7 +109,8 @@ class PairReader:
         if name == "Transpose":
             before = layouts.before_transpose(layout, attribute(node, "perm"))
             return None if before is None else self.read(x, before, depth)
-        if name in ELEMENTWISE:
+        is_dequantised = name == "DequantizeLinear" and facts.dtype(given.value) == FLOAT
+        if name in ELEMENTWISE or (is_dequantised and not facts.dims(operands(node, 2)[1])):
             found = [x and self._operand(x, layout, depth) for x in node.inputs]
             is_read = all(f or x is None for f, x in zip(found, node.inputs, strict=True))
             return self._elementwise(given, node, found) if is_read else None
