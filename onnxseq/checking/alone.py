@@ -33,8 +33,9 @@ def compare_alone(
     feeds: Feeds,
     together: Results,
     tolerance: float,
+    on_the_left: bool = False,
 ) -> Difference | None:
-    """None if there was nothing to compare."""
+    """None if there was nothing to compare. Padding is cut off the right, or `on_the_left`."""
     signature, roles = cases.signature, cases.roles
     count = _batch_size(roles, feeds)
     if count is None or count < 2 or signature.mixes_batch:
@@ -42,14 +43,14 @@ def compare_alone(
     differences = []
     for index in np.unique(np.linspace(0, count - 1, MAX_SEQUENCES).round().astype(int)).tolist():
         own = _select(roles, feeds, index)
-        if (trimmed := _without_padding(roles, own)) is None:
+        if (trimmed := _without_padding(roles, own, on_the_left)) is None:
             continue
         try:
             alone = _first_that_runs(run, trimmed, own)
         except Error as error:
             return Difference(np.inf, f"sequence {index} fails when it is alone: {error}")
         for port in leaves(signature.outputs):
-            for share, single in _shares(port, together, alone, index, count):
+            for share, single in _shares(port, together, alone, index, count, on_the_left):
                 differences.append(
                     compare(f"{port.name} of sequence {index}", share, single, tolerance)
                 )
@@ -76,12 +77,15 @@ def _select(roles: Sequence[Role], feeds: Feeds, index: int) -> Feeds:
     return own
 
 
-def _without_padding(roles: Sequence[Role], own: Feeds) -> Feeds | None:
-    """One padded sequence without its trailing padding, or None if it is all padding."""
+def _without_padding(roles: Sequence[Role], own: Feeds, on_the_left: bool) -> Feeds | None:
+    """One padded sequence without the padding at one end, or None if it is all padding."""
     trimmed = dict(own)
     markers = markers_among(roles)
     reals = (role.real(own[role.port.name]) for role in markers if role.batch_axis is not None)
-    ends = {int(np.flatnonzero(real[0]).max(initial=-1)) + 1 for real in reals}
+    ends = {
+        int(np.flatnonzero(real[0, :: -1 if on_the_left else 1]).max(initial=-1)) + 1
+        for real in reals
+    }
     if 0 in ends:
         return None
     if len(ends) == 1:
@@ -89,7 +93,7 @@ def _without_padding(roles: Sequence[Role], own: Feeds) -> Feeds | None:
         for role in _marked(roles, markers):
             array, (axis,) = own[role.port.name], role.time_axes()
             if array.shape[axis] >= len(kept):
-                trimmed[role.port.name] = array.take(kept, axis)
+                trimmed[role.port.name] = array.take(kept - len(kept) * on_the_left, axis)
     return trimmed
 
 
@@ -105,7 +109,7 @@ def _marked(roles: Sequence[Role], markers: Sequence[Role]) -> list[Role]:
 
 
 def _shares(
-    port: Port, together: Results, alone: Results, index: int, count: int
+    port: Port, together: Results, alone: Results, index: int, count: int, on_the_left: bool
 ) -> Iterator[tuple[np.ndarray, np.ndarray]]:
     """The sequence's part of a batch's output beside its output alone, if they can be told."""
     whole, single = together[port.name], alone[port.name]
@@ -120,6 +124,6 @@ def _shares(
         if pair == (count, 1)
     ]
     if len(axes) == 1:
-        window = [slice(size) for size in single.shape]
+        window = [slice(-size, None) if on_the_left else slice(size) for size in single.shape]
         window[axes[0]] = slice(index, index + 1)
         yield whole[tuple(window)], single

@@ -12,6 +12,8 @@ import numpy as np
 import onnx
 
 from onnxseq.analysis.cases import Case, Cases
+from onnxseq.analysis.inputs import remasked
+from onnxseq.analysis.roles import markers_among
 from onnxseq.autodiff.gradient_model import gradient_model
 from onnxseq.checking.alone import compare_alone
 from onnxseq.checking.compare import TOLERANCE, Results, compare
@@ -30,6 +32,7 @@ from onnxseq.runtime.gradient_io import SUFFIX, GradientPorts
 from onnxseq.runtime.runner import Runner
 
 _FROZEN = "A size may have been frozen in at export"
+_NEEDS_LEFT = "the model needs its padding on the left: on the right, it reaches the result"
 
 
 def validate(
@@ -165,18 +168,40 @@ class Validator(Comparison):
 
     def _alone(self, runner: Runner) -> Iterator[tuple[Case, Check]]:
         for case in self.expected:
-            try:
-                together = runner.results(case.feeds)
-            except Error:
-                continue  # Its own check reports that.
-            tolerance = max(self.tolerance.base, self.tolerance.rounding_spread)
-            found = compare_alone(runner.results, self.cases, case.feeds, together, tolerance)
-            if found is not None:
-                check = Check(case.name, "alone", found.largest)
-                if found.problem and not (self.tolerance.by_batch and np.isfinite(found.largest)):
-                    problem = f"the result depends on the batch: {found.problem}"
-                    check = replace(check, problem=problem)
+            check = self._check_alone(runner, case.name, case.feeds)
+            if check is not None and check.problem:
+                check = self._check_padded_on_the_left(runner, case) or check
+            if check is not None:
                 yield case, check
+
+    def _check_padded_on_the_left(self, runner: Runner, case: Case) -> Check | None:
+        """The check, if it passes so, as it does for a model that pools its last position."""
+        roles = self.cases.roles
+        if not case.generated or any(role.padding is None for role in markers_among(roles)):
+            return None
+        feeds = remasked(roles, case.feeds, "left padding")
+        check = None if feeds is None else self._check_alone(runner, case.name, feeds, True)
+        if check is None or check.problem:
+            return None
+        if _NEEDS_LEFT not in self.notes:
+            self.notes.append(_NEEDS_LEFT)
+        return check
+
+    def _check_alone(
+        self, runner: Runner, name: str, feeds: Feeds, on_the_left: bool = False
+    ) -> Check | None:
+        try:
+            together = runner.results(feeds)
+        except Error:
+            return None  # Its own check reports that.
+        tolerance = max(self.tolerance.base, self.tolerance.rounding_spread)
+        found = compare_alone(runner.results, self.cases, feeds, together, tolerance, on_the_left)
+        if found is None:
+            return None
+        check = Check(name, "alone", found.largest)
+        if found.problem and not (self.tolerance.by_batch and np.isfinite(found.largest)):
+            return replace(check, problem=f"the result depends on the batch: {found.problem}")
+        return check
 
     def _frozen_output(self, feeds: Feeds, results: Results) -> str | None:
         """An output that breaks its declared shape, which is how a frozen size often shows."""

@@ -22,6 +22,7 @@ from onnxseq.packing.match.gates import Flag, Gate
 from onnxseq.packing.match.masking import Masking, Step
 from onnxseq.packing.measures import Measures
 
+_FAR = 2**30  # steps. OpenVINO adds in 32 bits.
 _OPEN = SHUT / 2  # A query sees no shut key if it has one with a bias above this.
 
 
@@ -48,7 +49,7 @@ class Masks:
         """The first key that it leaves open to queries at `positions`, and the end of those."""
         op, keys = self.op, self.op.Squeeze(self.sizes["K"])
         own = op.Add(positions, op.Squeeze(self.measure(self.grid.past)))
-        bounds = (max(min(bound, 2**31), -(2**31)) for bound in (gate.low, gate.high + 1))
+        bounds = (np.clip(bound, -_FAR, _FAR) for bound in (gate.low, gate.high + 1))
         first, end = (op.Max(op.Min(op.Add(own, int(bound)), keys), 0) for bound in bounds)
         return [first, op.Max(first, end)]
 

@@ -59,3 +59,13 @@ def test_a_model_that_takes_no_generated_input_is_not_checked(body, good, tmp_pa
     (tmp_path / "m.onnx").write_bytes(model.SerializeToString())
     assert main(["validate", str(tmp_path / "m.onnx")]) == 2
     assert "could not check" in "".join(capsys.readouterr())
+
+
+@pytest.mark.parametrize(
+    ("pooled", "ok"), [("Gather<axis = 1>(x, last)", True), ("Sum(all)", False)]
+)
+def test_a_model_that_pools_its_last_position_passes_with_a_note(pooled, ok):
+    text = f"""g (float[b, t, 4] x, int64[b, t] mask) => (float[b, 4] y) {{
+        all = ReduceSum<keepdims = 0>(x, one) y = {pooled} }}"""
+    report = onnxseq.validate(parse(text, last=-1, one=[1]))
+    assert (report.ok, "padding on the left" in str(report)) == (ok, ok), report

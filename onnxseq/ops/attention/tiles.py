@@ -25,6 +25,7 @@ from onnxseq.graph.building import (
 )
 
 _ROWS = 128  # queries of a chunk, padding included
+_SORTED_KEYS = 2**16  # Tiles with more count as alike, since OpenVINO sorts in 32 bits.
 _FEWEST_ROWS, _FEWEST_KEYS = 16, 16  # Smaller tiles do not repay a chunk of their own.
 
 
@@ -61,7 +62,8 @@ def chunks_of(op: Op, tiles: Tiles) -> Chunks:
     keys = op.Cast(op.Max(tiles.key_counts, _FEWEST_KEYS), to=FLOAT)
     doublings = op.Cast(op.Mul(op.Log(op.Sub(keys, 0.5)), 1.442695), to=INT64)
     kinds = op.Add(op.Mul(doublings, 2 * _ROWS), height)
-    _, order = op.TopK(op.Add(op.Mul(kinds, 2**32), tiles.key_counts), size(op, kinds), _outputs=2)
+    rank = op.Add(op.Mul(kinds, _SORTED_KEYS), op.Min(tiles.key_counts, _SORTED_KEYS - 1))
+    _, order = op.TopK(rank, size(op, kinds), _outputs=2)
     ranks = _ranks_in_runs(op, shaped(op.Gather(kinds, order), [None]))
     places = op.Mod(ranks, op.Div(_ROWS, op.Gather(height, order)))
     firsts, chunks = _starts(op, op.Equal(places, 0))
