@@ -13,6 +13,7 @@ __all__ = [
     "Error",
     "Ragged",
     "Session",
+    "TextModel",
     "Trainer",
     "export",
     "grad",
@@ -34,6 +35,7 @@ if TYPE_CHECKING:
     from onnxseq.ragged import Ragged
     from onnxseq.runtime.backends.native import library_path, register
     from onnxseq.runtime.session import Session
+    from onnxseq.text.model import TextModel
     from onnxseq.training.trainer import Trainer
 
     __version__: str
@@ -41,6 +43,7 @@ else:
     _HOMES = {
         "Ragged": "ragged",
         "Session": "runtime.session",
+        "TextModel": "text.model",
         "Trainer": "training.trainer",
         "export": "api.export",
         "grad": "api.grad",
@@ -56,7 +59,8 @@ else:
             return import_module("importlib.metadata").version("onnxseq")
         if name not in __all__:
             raise AttributeError(f"module 'onnxseq' has no attribute {name!r}")
-        import_module("onnxseq.ops")  # The built-in operators register before any of a user's.
+        if name != "TextModel":  # It opens a cached model without them, in half the time.
+            import_module("onnxseq.ops")  # The built-in operators register before any of a user's.
         if name == "nn":
             return import_module("onnxseq.nn")
         globals()[name] = getattr(import_module(f"onnxseq.{_HOMES[name]}"), name)

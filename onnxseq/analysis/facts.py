@@ -22,11 +22,11 @@ from onnxseq.model.editor import exposing, take_over
 from onnxseq.model.nodes import RESHAPES, attribute, kind, needed
 from onnxseq.model.weight_store import array_of, store_weights
 from onnxseq.runtime.backends.onnxruntime import (
-    new_options,
     open_session,
     translate,
     uses_extensions,
 )
+from onnxseq.runtime.backends.options import new_options
 from onnxseq.runtime.feeds import Feeds
 
 # What lies behind one of these is the network's work, and not a mask or an index.

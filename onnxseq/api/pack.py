@@ -64,8 +64,12 @@ def pack_and_report(
     verbose: bool = False,
     threads: int | None = None,
     with_weights: bool = True,
+    timed: bool = True,
 ) -> tuple[onnx.ModelProto, PackReport]:
-    """`verbose` shows progress, and times. Without `with_weights`, only the report is of use."""
+    """`verbose` shows progress, and times if `timed`.
+
+    Without `with_weights`, only the report is of use.
+    """
     with WeightStore() as store, Progress() as progress:
         source = store.read(model)
         destination = None if path is None else Destination(path, model, store.external)
@@ -76,7 +80,7 @@ def pack_and_report(
         report = PackReport()
         source, cases = with_free_batch(source, cases, sample, report, progress)
         result, padded = _checked(source, cases, sample, ragged, int8, report, progress)
-        if verbose and padded is not source:
+        if verbose and timed and padded is not source:
             feeds = sample or cases.sentences(32)
             report.speed_up = speed_ups(source, padded, feeds, threads, progress)
             report.timed_on = "the given inputs" if args else "a generated batch of 32 sentences"

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from typing import NoReturn
 
 from onnxseq import __version__
-from onnxseq.cli import bench, export, grad, info, pack, run, validate
+from onnxseq.cli import bench, export, grad, info, pack, run, serve, validate
 from onnxseq.errors import CheckFailed, Error, printable
 
 COMMANDS = {
@@ -17,6 +17,7 @@ COMMANDS = {
     "pack": pack,
     "grad": grad,
     "run": run,
+    "serve": serve,
     "validate": validate,
     "bench": bench,
     "info": info,

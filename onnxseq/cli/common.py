@@ -4,10 +4,15 @@ from __future__ import annotations
 
 import argparse
 import json
+import sys
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 from tqdm import tqdm
 
+from onnxseq.errors import printable
 from onnxseq.runtime.runner import BACKENDS
 
 
@@ -32,6 +37,25 @@ def add_backend(parser: argparse.ArgumentParser, default: str | None, help: str)
 
 def add_threads(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--threads", type=positive, help="default: one per core")
+
+
+def add_text_options(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--revision", help="of a Hugging Face name: a branch, a tag or a commit")
+    parser.add_argument(
+        "--max-tokens", type=positive, metavar="N", help="cut texts there; default: the model's own"
+    )
+
+
+def warn(options: argparse.Namespace, message: object) -> None:
+    print(f"onnxseq {options.command}: warning: {printable(message)}", file=sys.stderr)
+
+
+@contextmanager
+def printing_warnings(options: argparse.Namespace) -> Iterator[list[warnings.WarningMessage]]:
+    with warnings.catch_warnings(record=True) as caught:
+        yield caught
+    for warning in caught:
+        warn(options, warning.message)
 
 
 def progress(items: Any = None, **options: Any) -> tqdm[Any]:

@@ -1,6 +1,7 @@
 """Write a model, after checking it.
 
-The source is a file that Torch7 or BigDL saved, with an example of its input; or
+The source is a text model's Hugging Face name or folder, which gives one file with its pooling and
+its tokenizer; or a file that Torch7 or BigDL saved, with an example of its input; or
 `package.module:factory`, a function of yours that returns `(layer, example inputs)` or, for a
 PyTorch module, `(module, args, kwargs)`; or an .onnx file, which is useful with --inline.
 """
@@ -12,19 +13,22 @@ import importlib
 import operator
 import re
 import sys
-import warnings
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 from onnxseq.api.export import export
 from onnxseq.cli import common, examples
 from onnxseq.errors import Error, printable
 from onnxseq.files import refuse_to_overwrite
+from onnxseq.text.model import TextModel
+from onnxseq.text.sources import is_name_or_folder
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
-        "source", help="a Torch7 or BigDL file, package.module:factory, or an .onnx file"
+        "source",
+        help="a text model, a Torch7 or BigDL file, package.module:factory, or an .onnx file",
     )
     parser.add_argument("-o", "--output", required=True, help="the .onnx file to write")
     example = parser.add_mutually_exclusive_group()
@@ -44,10 +48,39 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--int8", action="store_true", help="quantise the recurrences, or else the products"
     )
+    common.add_text_options(parser)
 
 
 def main(options: argparse.Namespace) -> int:
     refuse_to_overwrite(options.output, options.source, options.input, options.weights)
+    with common.printing_warnings(options) as caught:
+        (_export_text_model if is_name_or_folder(options.source) else _export)(options)
+    messages = [str(warning.message) for warning in caught]
+    facts = {"output": options.output} | ({"warnings": messages} if messages else {})
+    common.show(options, facts, f"checked and wrote {printable(options.output)}")
+    return 0
+
+
+def _export_text_model(options: argparse.Namespace) -> None:
+    if options.input or options.shape or options.weights:
+        raise Error(
+            f"cannot read {options.source}: --input, --shape and --weights are for a Torch7 or "
+            "BigDL file, and this is none"
+        )
+    model = TextModel(
+        options.source, int8=options.int8, revision=options.revision, max_tokens=options.max_tokens
+    )
+    if not options.inline:
+        return model.save(options.output)
+    with TemporaryDirectory() as folder:
+        model.save(saved := Path(folder, "model.onnx"))
+        export(saved, None, options.output, inline=True)
+    return None
+
+
+def _export(options: argparse.Namespace) -> None:
+    if options.revision or options.max_tokens:
+        raise Error("--revision and --max-tokens are for a text model's name or folder")
     source, args, kwargs = options.source, None, None
     if re.fullmatch(r"[\w.]+:[\w.]+", source) and not Path(source).exists():
         if options.input or options.shape:
@@ -57,22 +90,8 @@ def main(options: argparse.Namespace) -> int:
         args = (examples.from_npz(options.input),)
     elif options.shape:
         args = (examples.from_shapes(options.shape),)
-    with warnings.catch_warnings(record=True) as caught:
-        export(
-            source,
-            args,
-            options.output,
-            kwargs=kwargs,
-            weights=options.weights,
-            inline=options.inline,
-            int8=options.int8,
-        )
-    messages = [str(warning.message) for warning in caught]
-    for message in messages:
-        print(f"onnxseq export: warning: {printable(message)}", file=sys.stderr)
-    facts = {"output": options.output} | ({"warnings": messages} if messages else {})
-    common.show(options, facts, f"checked and wrote {printable(options.output)}")
-    return 0
+    flags = {"weights": options.weights, "inline": options.inline, "int8": options.int8}
+    export(source, args, options.output, kwargs=kwargs, **flags)
 
 
 def _call_factory(spec: str) -> tuple[Any, Any, Any]:

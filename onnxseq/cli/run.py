@@ -23,7 +23,8 @@ from onnxseq.datasets.one_batch import run_one_batch
 from onnxseq.datasets.scoring import BadRowError
 from onnxseq.datasets.wiring import Settings
 from onnxseq.errors import Error, printable
-from onnxseq.runtime.runner import MAX_THREADS, Runner
+from onnxseq.runtime.backends.options import MAX_THREADS
+from onnxseq.runtime.runner import Runner
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -132,7 +132,10 @@ class _InputRows:
         columns = [self._texts(column) for column in self._wiring.texts]
         given = list(zip(*columns, strict=True)) if columns[1:] else columns[0]
         ids, types, self.cut_texts = tokenizer.encode(given)
-        return {DATA: ids, TYPES: types}
+        return {
+            DATA: Cells.ragged(ids.values, ids.lengths),
+            TYPES: Cells.ragged(types.values, ids.lengths),
+        }
 
     def _texts(self, column: str) -> list[str]:
         faults: Faults = {}

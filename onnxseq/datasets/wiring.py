@@ -17,10 +17,10 @@ from onnxseq.batching.outputs import Output
 from onnxseq.datasets.columns import bind_columns, expect_column
 from onnxseq.datasets.read.chunks import Chunk
 from onnxseq.datasets.read.lines import TEXT
-from onnxseq.datasets.text import TEXT_PAIR, Tokenizer
 from onnxseq.errors import Error, InputError
 from onnxseq.model.signature import Port, Signature, leaves
 from onnxseq.runtime.runner import Runner
+from onnxseq.text.tokenizer import TEXT_PAIR, Tokenizer
 
 _TELLING_NAME = r"mask|len|_ids$"  # Making up such an input surprises nobody.
 _CHUNK_RESULTS = 2**23  # numbers; a chunk is cut to about this many
@@ -141,7 +141,7 @@ def _tokenizer(sample: Chunk, settings: Settings) -> tuple[Tokenizer | None, lis
     """And the columns that it reads."""
     if not settings.tokenizer:
         return None, []
-    tokenizer = Tokenizer(settings.tokenizer, settings.max_tokens)
+    tokenizer = Tokenizer.from_file(settings.tokenizer, settings.max_tokens)
     pairs = TEXT_PAIR in settings.columns or TEXT_PAIR in sample.names()
     tokenizer.check_room(pairs)
     texts = {name: settings.columns.get(name, name) for name in [TEXT, TEXT_PAIR][: 1 + pairs]}

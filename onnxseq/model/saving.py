@@ -29,22 +29,26 @@ def write_model(model: onnx.ModelProto, path: PathLike) -> None:
 class Destination:
     """Where a rewritten model goes, with its large weights in `<path>.data` if it needs that.
 
-    It does if the source has external data, or if one file cannot hold it.
+    It does if one file cannot hold it, or with `apart`, which by default follows the source.
     """
 
-    def __init__(self, path: PathLike, source: ModelSource, external: ExternalData) -> None:
+    def __init__(
+        self, path: PathLike, source: ModelSource, external: ExternalData, apart: bool | None = None
+    ) -> None:
         """Refuses at once what is sure to fail, since the work may take minutes."""
         self._path, self._data_path, self._external = path, Path(f"{path}.data"), external
         self._source_file = None if isinstance(source, onnx.ModelProto) else source
+        self._is_apart = bool(external.files) if apart is None else apart
         if not Path(os.path.realpath(path)).parent.is_dir():
             raise Error(f"cannot write {path}: {os.strerror(errno.ENOENT)}")
-        if external.files:
+        spare_weights(path, external.files)
+        if self._is_apart:
             self._expect_paths_are_free()
 
     def write(self, model: onnx.ModelProto) -> onnx.ModelProto:
         """Returns what the file at the path holds."""
         run_checker(serialize(_with_references_unresolved(model)), self._path)
-        if self._external.files or not fits_one_file(model):
+        if self._is_apart or not fits_one_file(model):
             self._write_apart(model := copied(model))
         else:
             with atomic_write(self._path) as file:
@@ -67,8 +71,7 @@ class Destination:
     def _expect_paths_are_free(self) -> None:
         if is_device(self._path):
             raise Error(f"cannot write {self._path}: a model with external data needs a file")
-        for target in (self._path, self._data_path):
-            spare_weights(target, self._external.files)
+        spare_weights(self._data_path, self._external.files)
         refuse_to_overwrite(self._data_path, self._source_file)
 
 

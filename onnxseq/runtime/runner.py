@@ -21,18 +21,16 @@ from onnxseq.runtime.backends import native
 from onnxseq.runtime.backends.onnxruntime import (
     core_of,
     make_room,
-    new_options,
     open_session,
-    return_freed_memory,
     run_into,
     translate,
     uses_extensions,
 )
+from onnxseq.runtime.backends.options import check_threads, new_options, return_freed_memory
 from onnxseq.runtime.feeds import check_feeds, summarise
 from onnxseq.runtime.gradient_io import GradientCalls, GradientPorts
 
 BACKENDS = ("reference", "extensions", "portable", "native")
-MAX_THREADS = 4096
 _ON_ONNXRUNTIME = ("portable", "native")  # Their engine is its session.
 _WORTH_TRIMMING = 2**22  # bytes of a model's files
 
@@ -51,12 +49,7 @@ class Runner:
     ) -> None:
         if backend not in ("auto", *BACKENDS):
             raise Error(f"expected a backend of auto, {', '.join(BACKENDS)}, got {backend!r}")
-        if threads is not None and not (
-            isinstance(threads, int | np.integer) and 0 < threads <= MAX_THREADS
-        ):
-            raise Error(
-                f"expected threads from 1 to {MAX_THREADS}, or None for all, got {threads!r}"
-            )
+        check_threads(threads)
         self.options = (backend, threads, providers)
         if backend == "auto":
             backend = "native" if native.is_built() else "portable"
@@ -182,7 +175,6 @@ def _open(
     threads: int | None,
     providers: Sequence[Any] | None,
 ) -> Backend:
-    threads = threads and int(threads)
     # These two are slow to import, and serving needs neither.
     if backend == "reference":
         from onnxseq.runtime.backends.reference import ReferenceBackend

@@ -8,7 +8,7 @@ import torch
 from support import assert_close, numbers, parse
 
 import onnxseq
-from onnxseq.runtime.backends.onnxruntime import new_options
+from onnxseq.runtime.backends.options import new_options
 
 
 def stock(model, feeds):

@@ -7,7 +7,7 @@ import pytest
 from support import assert_close, numbers, parse
 
 import onnxseq
-from onnxseq.runtime.backends.onnxruntime import new_options
+from onnxseq.runtime.backends.options import new_options
 
 # A kernel's size, stride and dilation, and its output padding or ceil mode.
 FEW = [(1, 6, 1, 0), (2, 7, 1, 1), (3, 2, 1, 1), (3, 2, 2, 0), (2, 2, 2, 1)]

@@ -14,7 +14,7 @@ from onnxseq import nn
 from onnxseq.ops.rnn import LSTM
 from onnxseq.runtime import runner
 from onnxseq.runtime.backends import extensions
-from onnxseq.runtime.backends import onnxruntime as onnxruntime_backend
+from onnxseq.runtime.backends.options import new_options
 
 BATCH = sequences([3, 1, 4], 2)
 
@@ -52,7 +52,7 @@ def test_a_broken_definition_shows_only_on_reference_and_extensions(model, monke
 )
 def test_onnxruntimes_profile_names_the_kernels(model, backend, kernels, monkeypatch, tmp_path):
     def profiling(threads):
-        options = onnxruntime_backend.new_options(threads)
+        options = new_options(threads)
         options.enable_profiling, options.profile_file_prefix = True, str(tmp_path / "profile")
         return options
 

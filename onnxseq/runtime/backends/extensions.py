@@ -25,7 +25,8 @@ from onnxseq.graph.building import INT64, dtype_of
 from onnxseq.graph.definition import Operator, find, instantiate
 from onnxseq.model.operators import operator_of, our_nodes, without_functions
 from onnxseq.model.protos import opsets_of
-from onnxseq.runtime.backends.onnxruntime import import_extensions, new_options, open_session
+from onnxseq.runtime.backends.onnxruntime import import_extensions, open_session
+from onnxseq.runtime.backends.options import new_options
 
 DOMAIN = "onnxseq.private.python"
 _TYPES = {

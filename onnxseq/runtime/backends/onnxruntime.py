@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-import ctypes
 import gc
 import os
-import platform
 import re
 from collections.abc import Mapping, Sequence
 from types import ModuleType
@@ -21,17 +19,10 @@ from onnxseq.model.external_data import from_common_folder
 from onnxseq.model.protos import all_nodes, copied, serialize
 from onnxseq.model.reading import ModelSource
 from onnxseq.model.weight_store import is_large, lightened, references
+from onnxseq.runtime.backends.options import return_freed_memory
 
 EXTENSIONS_DOMAINS = ("ai.onnx.contrib", "com.microsoft.extensions")
-_FATAL_ONLY = 4
 _DATA_FOLDER = "session.model_external_initializers_file_folder_path"
-
-
-def new_options(threads: int | None = None) -> onnxruntime.SessionOptions:
-    options = onnxruntime.SessionOptions()
-    options.log_severity_level = _FATAL_ONLY  # It logs each error that it also raises.
-    options.intra_op_num_threads = threads or 0
-    return options
 
 
 def import_extensions() -> ModuleType:
@@ -80,12 +71,6 @@ def make_room(model: onnx.ModelProto) -> None:
     if is_large(model):
         gc.collect()  # Earlier sessions and weights linger in cycles.
         return_freed_memory()
-
-
-def return_freed_memory() -> None:
-    """glibc would keep the copies that parsing made, which are as large as the model."""
-    if platform.libc_ver()[0] == "glibc":
-        ctypes.CDLL(None).malloc_trim(0)
 
 
 def core_of(session: Any) -> Any:

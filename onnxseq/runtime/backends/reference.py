@@ -21,7 +21,8 @@ from onnxseq.graph.definition import find
 from onnxseq.model.operators import operator_of, without_functions
 from onnxseq.model.protos import opsets_of, walk
 from onnxseq.model.weight_store import array_of, is_reference, take_in
-from onnxseq.runtime.backends.onnxruntime import new_options, open_session, uses_extensions
+from onnxseq.runtime.backends.onnxruntime import open_session, uses_extensions
+from onnxseq.runtime.backends.options import new_options
 from onnxseq.runtime.reference.corrections import corrections
 
 

@@ -1,0 +1,1 @@
+"""`onnxseq serve`: a text model behind HTTP."""
