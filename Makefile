@@ -7,11 +7,13 @@ PIP := $(BIN)/pip install --quiet --no-compile
 unexport PYTHONDONTWRITEBYTECODE
 # onnxruntime would report each session to its makers.
 export ORT_DISABLE_TELEMETRY := 1
+# The demo and the tests share what they have packed.
+export ONNXSEQ_CACHE ?= $(abspath build/cache)
 NATIVE := $(shell find native -type f)
 
 .PHONY: demo test test-outside test-downloads lint bench docs models
 
-demo: .venv/.package
+demo: .venv/.demo
 	$(BIN)/python benchmarks/demo.py $(TEXT)
 
 include .ci/outside.mk .ci/versions.mk
@@ -33,8 +35,13 @@ lint: .venv/.lint .venv/.test
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-logo
 
-bench: .venv/.test .venv/.bench
+bench: .venv/.test .venv/.bench build/infinity
 	$(BIN)/python benchmarks/report.py $(TEXT)
+
+# It needs older versions of what .venv has.
+build/infinity:
+	$(PYTHON) -m venv $@
+	$@/bin/pip install --quiet 'infinity-emb[optimum,server,torch]==0.0.78' torch==2.13.0
 
 docs: .venv/.package
 	cd tests && ../$(BIN)/python -m support.generated_docs
@@ -48,9 +55,9 @@ models: .venv/.package
 	touch $@
 
 .venv/.package: .venv/.created pyproject.toml $(NATIVE)
-	$(PIP) --editable . --config-settings cmake.define.ONNXSEQ_WERROR=$(if $(CI),ON,OFF)
+	$(PIP) --editable '.[arrow,serve]' --config-settings cmake.define.ONNXSEQ_WERROR=$(if $(CI),ON,OFF)
 	touch $@
 
-.venv/.test .venv/.outside .venv/.lint .venv/.bench: .venv/.%: .venv/.package
+.venv/.demo .venv/.test .venv/.outside .venv/.lint .venv/.bench: .venv/.%: .venv/.package
 	$(PIP) --group $*
 	touch $@

@@ -4,6 +4,8 @@ RESOLUTION_oldest := lowest-direct
 # The newest that onnxruntime has a wheel for.
 PYTHON_newest := 3.14
 RESOLUTION_newest := highest
+# Without `tag`, we also work with a tokenizers that the `text` extra rules out.
+ALSO_newest := "tokenizers>=1"
 # onnxruntime-extensions has none.
 SELECT_newest := -k "not extensions and not tokenizer"
 
@@ -31,5 +33,6 @@ build/oldest/bin/python build/newest/bin/python: build/%/bin/python:
 build/oldest/.installed build/newest/.installed: build/%/.installed: build/wheel | build/%/bin/python
 	$(UV) pip install --python $(@D) --resolution $(RESOLUTION_$*) --upgrade --only-binary :all: \
 		--requirements pyproject.toml --extra arrow --extra text
-	$(UV) pip install --python $(@D) --reinstall-package onnxseq build/wheel/*.whl hypothesis pytest
+	$(UV) pip install --python $(@D) --reinstall-package onnxseq build/wheel/*.whl hypothesis pytest \
+		$(ALSO_$*)
 	touch $@

@@ -70,28 +70,6 @@ def dynamically_quantised(model: onnx.ModelProto) -> onnx.ModelProto:
     return quantised
 
 
-def standard_tagger(weights: dict[str, np.ndarray]) -> onnx.ModelProto:
-    """Sequential(Embedding, bidirectional LSTM, Linear) on padded, time-major ids."""
-    constants = {name[2:]: array for name, array in weights.items() if name.startswith("1.")}
-    constants |= {"table": weights["0.weight"], "head": weights["2.weight"].T}
-    constants |= {"bias": weights["2.bias"], "shape": [0, 0, -1]}
-    nodes = [
-        helper.make_node("Gather", ["table", "x"], ["embedded"]),
-        standard_node(
-            "LSTM", constants["R_l0"].shape[2], ["embedded", *_WEIGHTS, "lengths"], ["by_direction"]
-        ),
-        helper.make_node("Transpose", ["by_direction"], ["by_row"], perm=[0, 2, 1, 3]),
-        helper.make_node("Reshape", ["by_row", "shape"], ["encoded"]),
-        helper.make_node("MatMul", ["encoded", "head"], ["scores"]),
-        helper.make_node("Add", ["scores", "bias"], ["y"]),
-    ]
-    inputs = {
-        "x": (onnx.TensorProto.INT64, ["steps", "batch"]),
-        "lengths": (onnx.TensorProto.INT32, ["batch"]),
-    }
-    return model_of(nodes, inputs, constants)
-
-
 def pad(batch: Sequences) -> dict[str, np.ndarray]:
     lengths = np.array([len(sequence) for sequence in batch], np.int32)
     if len(batch) == 1:

@@ -21,7 +21,9 @@ ROOT = Path(__file__).parent.parent
 KEPT = ROOT / "build" / "bench"
 
 SPEED = ("attention", "packing", "recurrent", "streaming", "torch_tagger", "training", "movement")
+ON_TEXTS = ("embedding", "serving", "soak")
 OTHER = (
+    *ON_TEXTS,
     "modern_encoders",
     "long_input",
     "large_model",
@@ -33,7 +35,7 @@ OTHER = (
     "saved_models",
 )
 PARTS = ("encoders", *SPEED, *OTHER, "architectures_packed")
-TAKE_TEXT = ("encoders", "modern_encoders", "encoder_accuracy", "packing", "accuracy")
+TAKE_TEXT = (*ON_TEXTS, "encoders", "modern_encoders", "encoder_accuracy", "packing", "accuracy")
 
 
 def run_part(name: str, text: str | None) -> None:

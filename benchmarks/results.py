@@ -50,9 +50,9 @@ def at_their_best(seconds: Mapping[str, float]) -> dict[str, float]:
     return best
 
 
-def markdown(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
+def markdown(header: Sequence[str], rows: Iterable[Sequence[object]], *notes: str) -> str:
     lines = [header, ["---"] * len(header), *rows]
-    return "\n".join(f"| {' | '.join(map(str, line))} |" for line in lines)
+    return "\n\n".join(["\n".join(f"| {' | '.join(map(str, line))} |" for line in lines), *notes])
 
 
 def show(results: Iterable[Result]) -> None:

@@ -51,6 +51,14 @@ def pytest_collection_finish():
     gc.freeze()
 
 
+@pytest.fixture(autouse=True, scope="session")
+def _own_cache(tmp_path_factory):
+    """One for all of xdist's workers, so that they build each text model once."""
+    folder = tmp_path_factory.getbasetemp()
+    shared = folder.parent if os.environ.get("PYTEST_XDIST_WORKER") else folder
+    os.environ.setdefault("ONNXSEQ_CACHE", str(shared / "cache"))
+
+
 @pytest.fixture(params=BACKENDS)
 def backend(request):
     return request.param

@@ -18,7 +18,13 @@ DOCS = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 MODELS = sorted((ROOT / "models").glob("*.onnx"))
 
 
-@pytest.mark.parametrize("page", DOCS, ids=lambda page: page.name)
+def marked(page):
+    """A page that opens a published model downloads it."""
+    marks = [pytest.mark.outside] * ('TextModel("' in page.read_text())
+    return pytest.param(page, id=page.name, marks=marks)
+
+
+@pytest.mark.parametrize("page", list(map(marked, DOCS)))
 def test_examples_run_and_links_resolve(page, tmp_path, monkeypatch):
     """Runs each `python` block, and each `$ onnxseq` line of a `console` block, in order."""
     monkeypatch.chdir(tmp_path)
