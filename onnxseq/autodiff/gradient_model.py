@@ -9,6 +9,7 @@ import onnx_ir as ir
 
 from onnxseq.autodiff.prepare import for_backward, prepare
 from onnxseq.autodiff.registry import is_float
+from onnxseq.autodiff.stored_elsewhere import with_weights_gathered
 from onnxseq.autodiff.sweep import backward
 from onnxseq.autodiff.weights import weights_of
 from onnxseq.errors import Error
@@ -22,7 +23,8 @@ from onnxseq.runtime.gradient_io import SUFFIX, GradientPorts
 def gradient_model(
     proto: onnx.ModelProto, wrt: Iterable[str] | str | None, *, and_inputs: bool = False
 ) -> onnx.ModelProto:
-    model = prepare(proto)
+    wrt = None if wrt is None else list(dict.fromkeys([wrt] if isinstance(wrt, str) else wrt))
+    model = prepare(with_weights_gathered(proto, wrt))
     graph = model.graph
     names = list(dict.fromkeys(str(y.name) for y in graph.outputs if is_float(y)))
     if not names:
@@ -53,15 +55,14 @@ def gradient_model(
     return ir.to_proto(model)
 
 
-def _sources(model: ir.Model, wrt: Iterable[str] | str | None, and_inputs: bool) -> list[ir.Value]:
+def _sources(model: ir.Model, names: list[str] | None, and_inputs: bool) -> list[ir.Value]:
     graph = model.graph
-    if wrt is None:
+    if names is None:
         inputs = [x for x in graph.inputs if and_inputs and is_float(x) and not x.is_initializer()]
         if found := inputs + weights_of(model, filter(is_float, graph.outputs)):
             return found
         raise Error("the model has no weights: name the inputs to differentiate by in wrt")
     known = {value.name: value for value in (*graph.inputs, *graph.initializers.values())}
-    names = list(dict.fromkeys([wrt] if isinstance(wrt, str) else wrt))
     for name in names:
         if name not in known:
             listed = ", ".join(str(x.name) for x in graph.inputs)

@@ -7,8 +7,11 @@ from collections.abc import Iterable
 import onnx
 import onnx.inliner
 import onnx_ir as ir
+from onnx_ir.traversal import RecursiveGraphIterator
 
-from onnxseq.autodiff.padding import restate_padding
+from onnxseq.autodiff.fused import spell_out_fused
+from onnxseq.autodiff.loop_form import restate_loops
+from onnxseq.autodiff.padding import restate_padding, trim_first_pool
 from onnxseq.autodiff.ranks import with_ranks
 from onnxseq.autodiff.standard_rnn import as_ragged, obstacle
 from onnxseq.autodiff.sweep import Path
@@ -17,7 +20,7 @@ from onnxseq.graph.building import IR_VERSION, OPSET
 from onnxseq.graph.definition import find
 from onnxseq.graph.emit import emit
 from onnxseq.model.editor import editing, replace
-from onnxseq.model.nodes import kind
+from onnxseq.model.nodes import kind, subgraphs
 from onnxseq.model.normalise import normalised
 from onnxseq.model.operators import check_nodes, operator_of
 from onnxseq.model.opset import at_our_opset
@@ -45,6 +48,7 @@ def prepare(proto: onnx.ModelProto) -> ir.Model:
     model = normalised(proto, keeps=lambda f: find(f.domain, f.name, opsets) is not None)
     try:
         restate_padding(model.graph)
+        _forget_shapes_after_unbind(model)
         defaults = _take_defaults(model.graph)
         if not model.functions:
             # Exporters often declare the example's sizes for outputs, and a default's elsewhere.
@@ -54,7 +58,7 @@ def prepare(proto: onnx.ModelProto) -> ir.Model:
         proto = _expanded(ir.to_proto(model))
         if opsets_of(proto)[""] > OPSET:
             proto = onnx.shape_inference.infer_shapes(at_our_opset(proto), data_prop=True)
-        return with_ranks(proto, defaults)
+        return with_ranks(_with_pools_trimmed(proto), defaults)
     except Exception as error:
         cause = error.__cause__ or error
         raise Error(
@@ -67,8 +71,11 @@ def for_backward(model: ir.Model, sources: Iterable[ir.Value], names: Iterable[s
     sources, names = list(sources), set(names)
 
     def path() -> Path:
-        return Path(model.graph, sources, (y for y in model.graph.outputs if y.name in names))
+        targets = (y for y in model.graph.outputs if y.name in names)
+        return Path(model.graph, sources, targets, list(model.functions.values()))
 
+    restate_loops(model, path().nodes)
+    spell_out_fused(model, path().nodes)
     for node in path().nodes:
         if kind(node) in CELLS and not obstacle(node):
             with editing(model, "ragged", before=node) as op:
@@ -101,6 +108,16 @@ def _expanded(proto: onnx.ModelProto) -> onnx.ModelProto:
     return proto
 
 
+def _with_pools_trimmed(proto: onnx.ModelProto) -> onnx.ModelProto:
+    """One at a time, since each changes the sizes that are inferred after it."""
+    if not any(a.name == "ceil_mode" and a.i for n in proto.graph.node for a in n.attribute):
+        return proto
+    while trim_first_pool(model := ir.from_proto(proto)):
+        _forget_sizes(y for node in model.graph for y in node.outputs)
+        proto = onnx.shape_inference.infer_shapes(ir.to_proto(model), data_prop=True)
+    return proto
+
+
 def _take_defaults(graph: ir.Graph) -> dict[str, ir.TensorProtocol]:
     """Shape inference would take them for constants."""
     defaults = {}
@@ -109,6 +126,16 @@ def _take_defaults(graph: ir.Graph) -> dict[str, ir.TensorProtocol]:
             del graph.initializers[str(x.name)]
             defaults[str(x.name)], x.const_value = x.const_value, None
     return defaults
+
+
+def _forget_shapes_after_unbind(model: ir.Model) -> None:
+    """TorchScript's exporter declares them as if the axis were kept."""
+    if not any(kind(node) == "SplitToSequence" for node in model.graph):
+        return
+    for node in RecursiveGraphIterator(model.graph):
+        states = [x for body in subgraphs(node) for x in body.inputs[2:] if kind(node) == "Loop"]
+        for value in (*node.outputs, *states):
+            value.shape = None
 
 
 def _forget_sizes(values: Iterable[ir.Value]) -> None:

@@ -9,10 +9,13 @@ from itertools import chain
 import numpy as np
 import onnx
 import onnx_ir as ir
+from onnx_ir.traversal import RecursiveGraphIterator
 
 from onnxseq.analysis.cases import Cases
 from onnxseq.errors import Error
+from onnxseq.graph.building import BOOL
 from onnxseq.model.editor import exposing
+from onnxseq.model.nodes import kind, subgraphs
 from onnxseq.runtime.runner import Runner
 
 
@@ -20,9 +23,7 @@ def with_ranks(proto: onnx.ModelProto, defaults: Mapping[str, ir.TensorProtocol]
     """Inputs get their `defaults` back once inference can no longer take those for constants."""
     model = ir.from_proto(proto)
     if _unknown(model):
-        from onnx_shape_inference import infer_symbolic_shapes  # Slow to import, and rarely needed.
-
-        infer_symbolic_shapes(model, warn_on_missing=False)
+        _infer(model)
     for x in model.graph.inputs:
         if x.name in defaults:
             x.const_value = defaults[str(x.name)]
@@ -36,7 +37,32 @@ def with_ranks(proto: onnx.ModelProto, defaults: Mapping[str, ir.TensorProtocol]
 
 
 def _unknown(model: ir.Model) -> list[ir.Value]:
-    return [y for node in model.graph for y in node.outputs if y.name and y.shape is None]
+    values = (y for node in model.graph for y in node.outputs if y.name and y.shape is None)
+    return [y for y in values if not isinstance(y.type, ir.SequenceType)]
+
+
+def _infer(model: ir.Model) -> None:
+    from onnx_shape_inference import infer_symbolic_shapes  # Slow to import, and rarely needed.
+
+    if not any(map(subgraphs, model.graph)):
+        infer_symbolic_shapes(model, warn_on_missing=False)
+        return
+    # It takes a loop's first turn for all of them, and one branch for both. So from there on, only
+    # its ranks hold.
+    draft, doubted = ir.from_proto(ir.to_proto(model)), set[ir.Value]()
+    for node in RecursiveGraphIterator(draft.graph):
+        if kind(node) == "Loop" and node.inputs[1] is None:  # It insists on a condition.
+            node.replace_input_with(1, ir.val("condition", BOOL, []))
+    infer_symbolic_shapes(draft, warn_on_missing=False)
+    for node, twin in zip(model.graph, draft.graph, strict=True):
+        if subgraphs(node) or doubted.intersection(node.inputs):
+            doubted.update(node.outputs)
+        for y, found in zip(node.outputs, twin.outputs, strict=False):
+            y.type = y.type or found.type
+            if y not in doubted:
+                y.shape = found.shape
+            elif y.shape is None and found.shape is not None:
+                y.shape = ir.Shape([None] * len(found.shape))
 
 
 def _observe(model: ir.Model, values: list[ir.Value]) -> list[np.ndarray]:

@@ -3,7 +3,8 @@
 A rule is `rule(op, dy, *inputs, **attributes)`, and returns one gradient, or None, per input. For
 a node with several outputs, `dy` is a tuple with None where no gradient arrives. A rule that names
 them as keywords also gets `y`, the outputs in the same form, and `wanted`, a flag per input. It may
-build more than is wanted, since unused nodes are dropped.
+build more than is wanted, since unused nodes are dropped. What a node's subgraphs read from outside
+counts as further inputs, and `functions` are the model's.
 
 A node is refused if it has an attribute that its rule neither takes nor lists under `knows`: those
 that it reads off the node, or that do not change the gradient.
@@ -20,14 +21,16 @@ import numpy as np
 import onnx_ir as ir
 
 from onnxseq.graph.building import Op
+from onnxseq.model.nodes import captured, subgraphs
 from onnxseq.model.operators import operator_of
 
 Gradients = Sequence[ir.Value | None]
+Functions = Sequence[ir.Function]
 _F = TypeVar("_F", bound=Callable[..., Gradients])
 
 
 class NoGradient(Exception):
-    """A rule cannot take this particular node. The message says why."""
+    """A rule cannot take this particular node. The message says why, a line to an argument."""
 
 
 @dataclass(frozen=True)
@@ -41,7 +44,7 @@ class Rule:
         return self.inputs is None or position in self.inputs
 
     def apply(
-        self, op: Op, node: ir.Node, dys: Gradients, wanted: tuple[bool, ...]
+        self, op: Op, node: ir.Node, dys: Gradients, wanted: tuple[bool, ...], functions: Functions
     ) -> list[ir.Value | None]:
         def form(values: Gradients) -> Any:
             return tuple(values) if self.several_outputs else values[0]
@@ -54,11 +57,11 @@ class Rule:
         offered = {} if node.domain else {k: a.value for k, a in node.attributes.items()}
         if unknown := offered.keys() - keywords - set(self.knows):
             raise NoGradient(f"its rule does not know the attribute {', '.join(sorted(unknown))}")
-        offered |= {"y": form(node.outputs), "wanted": wanted}
+        offered |= {"y": form(node.outputs), "wanted": wanted, "functions": functions}
         given = {name: value for name, value in offered.items() if name in keywords}
-        shares = self.function(op, form(dys), *node.inputs, **given)
+        shares = self.function(op, form(dys), *inputs_of(node), **given)
         shares = [shares] if isinstance(shares, ir.Value) else list(shares)
-        return (shares + [None] * len(node.inputs))[: len(node.inputs)]
+        return (shares + [None] * len(wanted))[: len(wanted)]
 
 
 RULES: dict[str, Rule] = {}
@@ -82,6 +85,10 @@ def vjp(
         return function
 
     return register
+
+
+def inputs_of(node: ir.Node) -> list[ir.Value | None]:
+    return [*node.inputs, *captured(*subgraphs(node))]
 
 
 def constant_of(value: ir.Value | None) -> np.ndarray | None:

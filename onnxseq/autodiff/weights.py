@@ -14,13 +14,13 @@ from onnxseq.model.nodes import is_learned
 
 def weights_of(model: ir.Model, outputs: Iterable[ir.Value]) -> list[ir.Value]:
     """The float initializers that act on `outputs`, less scalars, masks and running statistics."""
-    candidates = [
-        value
-        for value in model.graph.initializers.values()
-        if is_float(value) and not _is_plain_scalar(value) and not _is_setting(value)
-    ]
+    candidates = [value for value in model.graph.initializers.values() if may_be_weight(value)]
     acting = Path(model.graph, candidates, outputs).values
     return [value for value in candidates if value in acting]
+
+
+def may_be_weight(value: ir.Value) -> bool:
+    return is_float(value) and not _is_plain_scalar(value) and not _is_setting(value)
 
 
 def _is_plain_scalar(value: ir.Value) -> bool:

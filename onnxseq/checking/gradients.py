@@ -10,9 +10,13 @@ import onnx
 import onnx_ir as ir
 from onnx_ir.passes.common import RemoveUnusedNodesPass
 
+from onnxseq.autodiff.fused import FUSED, spell_out_fused
+from onnxseq.autodiff.prepare import prepare
+from onnxseq.autodiff.stored_elsewhere import with_weights_gathered
 from onnxseq.checking.compare import Difference, worst
 from onnxseq.checking.precise import Precise, widened
 from onnxseq.errors import Error
+from onnxseq.model.protos import walk
 from onnxseq.runtime.feeds import Feeds
 from onnxseq.runtime.gradient_io import METADATA_KEY, SUFFIX, GradientPorts
 
@@ -29,6 +33,17 @@ def forward_part(model: onnx.ModelProto, ports: GradientPorts) -> onnx.ModelProt
     graph.inputs[:] = [x for x in graph.inputs if x.name not in given]
     del forward.metadata_props[METADATA_KEY]
     return ir.to_proto(forward)
+
+
+def differenced(forward: onnx.ModelProto, ports: GradientPorts) -> onnx.ModelProto:
+    """With each of `wrt` as an input or initializer, and no fused node, which takes no float64."""
+    forward = with_weights_gathered(forward, ports.wrt)
+    kinds = ("::".join(filter(None, (n.domain, n.op_type))) for n in walk(forward.graph.node))
+    if not any(kind in FUSED for kind in kinds):
+        return forward
+    model = prepare(forward)
+    spell_out_fused(model, model.graph)
+    return ir.to_proto(model)
 
 
 def random_gradient(rng: np.random.Generator, y: np.ndarray) -> np.ndarray:

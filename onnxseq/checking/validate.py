@@ -16,8 +16,8 @@ from onnxseq.analysis.inputs import remasked
 from onnxseq.analysis.roles import markers_among
 from onnxseq.autodiff.gradient_model import gradient_model
 from onnxseq.checking.alone import compare_alone
-from onnxseq.checking.compare import TOLERANCE, Results, compare
-from onnxseq.checking.gradients import FiniteDifferences, forward_part, random_gradient
+from onnxseq.checking.compare import TOLERANCE, Results, compare, worst
+from onnxseq.checking.gradients import FiniteDifferences, differenced, forward_part, random_gradient
 from onnxseq.checking.loop import TRUTH, Comparison
 from onnxseq.checking.precise import Precise
 from onnxseq.checking.report import Check, Report, require
@@ -105,7 +105,8 @@ class Validator(Comparison):
         return Check(case.name, TRUTH, problem=f"{error}. {_FROZEN}")
 
     def checks_of_truth(self, case: Case, expected: Results) -> Iterator[Check]:
-        yield Check(case.name, TRUTH, problem=self._frozen_output(case.feeds, expected))
+        problem = self._frozen_output(case.feeds, expected) or self._changed(case.feeds, expected)
+        yield Check(case.name, TRUTH, problem=problem)
         if self.ports is not None:
             differences = FiniteDifferences(self._precise, self.ports)
             found = differences.check(case.feeds, expected, self.tolerance.base)
@@ -140,7 +141,7 @@ class Validator(Comparison):
 
     @cached_property
     def _precise(self) -> Precise:
-        return Precise(self._forward)
+        return Precise(differenced(self._forward, self.ports) if self.ports else self._forward)
 
     @cached_property
     def _forward_reference(self) -> Runner:
@@ -153,6 +154,15 @@ class Validator(Comparison):
             rng, results = np.random.default_rng(0), self._forward_reference.results(case.feeds)
             case.feeds.update({y + SUFFIX: random_gradient(rng, results[y]) for y in names})
         return self.reference.results(case.feeds)
+
+    def _changed(self, feeds: Feeds, results: Results) -> str | None:
+        """A gradient model restates some of its source's nodes, and must give what they gave."""
+        if self.ports is None:
+            return None
+        own = {x.name: feeds[x.name] for x in self._forward.graph.input if x.name in feeds}
+        source = self._forward_reference.results(own)
+        found = (compare(y, results[y], source[y], self.tolerance.widest) for y in source)
+        return worst(found).problem
 
     def _takes_only_one(self, case: Case) -> bool:
         """Whether the model takes a sequence and not two of it, which no bad guess explains."""

@@ -80,6 +80,21 @@ def copy_of(
     return list(copy.outputs)
 
 
+def splice(op: Op, graph: ir.Graph, arguments: Mapping[ir.Value, ir.Value]) -> list[ir.Value]:
+    """Empties `graph` into the builder's, with `arguments` for its inputs. Gives its outputs."""
+    given = dict(arguments)
+    for value in graph.initializers.values():
+        given.setdefault(value, op.Constant(value=value.const_value))
+    for formal, actual in given.items():
+        for node, index in list(formal.uses()):
+            node.replace_input_with(index, actual)
+    nodes, results = list(graph), [given.get(y, y) for y in graph.outputs]
+    graph.outputs.clear()
+    graph.remove(nodes)
+    op.builder.graph.extend(nodes)
+    return results
+
+
 def name_after(new: ir.Value, old: ir.Node | None) -> None:
     """Gives the node behind `new` the name by which users know the one that it replaces."""
     if (node := new.producer()) and old and old.name:
@@ -120,9 +135,9 @@ def claim(graph: ir.Graph, names: Iterable[str]) -> None:
         value.name = next(f"{name}_{n}" for n in itertools.count() if f"{name}_{n}" not in taken)
 
 
-def drop_unused(model: ir.Model, keep: Iterable[ir.Value] = ()) -> None:
+def drop_unused(model: ir.Model | ir.Graph, keep: Iterable[ir.Value] = ()) -> None:
     """Unlike onnx_ir's pass, it can spare values that nothing reads yet."""
-    graph, kept = model.graph, set(keep)
+    graph, kept = model.graph if isinstance(model, ir.Model) else model, set(keep)
     for node in reversed(list(graph)):
         if not any(is_used(output) or output in kept for output in node.outputs):
             graph.remove(node, safe=True)

@@ -60,10 +60,22 @@ def operands(node: ir.Node, count: int) -> list[Any]:
 def needed(node: ir.Node) -> list[ir.Value]:
     """The node's inputs, and those of the nodes in its subgraphs."""
     found = [x for x in node.inputs if x is not None]
-    for entry in node.attributes.values():
-        if entry.type == ir.AttributeType.GRAPH:
-            found += [x for inner in entry.value for x in needed(inner)]
-    return found
+    return found + [x for graph in subgraphs(node) for inner in graph for x in needed(inner)]
+
+
+def subgraphs(node: ir.Node) -> list[ir.Graph]:
+    return [a.value for a in node.attributes.values() if a.type == ir.AttributeType.GRAPH]
+
+
+def captured(*graphs: ir.Graph) -> list[ir.Value]:
+    """The values from outside that these subgraphs read."""
+    read: list[ir.Value | None] = []
+    own: set[ir.Value] = set()
+    for graph in graphs:
+        own.update(graph.inputs, graph.initializers.values(), *(node.outputs for node in graph))
+        read += [x for node in graph for x in (*node.inputs, *captured(*subgraphs(node)))]
+        read.extend(graph.outputs)
+    return [x for x in dict.fromkeys(read) if x is not None and x not in own]
 
 
 def is_learned(value: ir.Value) -> bool:

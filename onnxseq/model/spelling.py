@@ -16,18 +16,42 @@ _ALIAS = "ai.onnx"  # of the standard domain, ""
 
 
 def respelled(model: onnx.ModelProto) -> onnx.ModelProto:
-    """The model, or a copy if it has sparse tensors or calls the standard domain by its alias."""
+    """The model, or a copy if it has sparse tensors, `unbind`, or the standard domain's alias."""
     imports = [opset for owner in (model, *model.functions) for opset in owner.opset_import]
     has_alias = any(item.domain == _ALIAS for item in (*imports, *all_nodes(model)))
     sparse = [tensor for graph in all_graphs(model) for tensor in graph.sparse_initializer]
     sparse += [node.attribute[0].sparse_tensor for node in _sparse_constants(model)]
-    if not has_alias and not sparse:
+    if not (has_alias or sparse or _unbinds(model)):
         return model
     check_size(sum(map(_dense_bytes, sparse)), "the dense form of the model's sparse tensors")
     model = copied(model)
     _drop_alias(model)
     _make_dense(model)
+    for node in _unbinds(model):
+        del node.input[1]
     return model
+
+
+def _unbinds(model: onnx.ModelProto) -> list[onnx.NodeProto]:
+    """TorchScript splits by 1 and drops the axis. Only without that 1 does onnx drop it too."""
+    splits = [
+        node
+        for node in all_nodes(model)
+        if node.op_type == "SplitToSequence" and len(node.input) == 2
+        if any(entry.name == "keepdims" and not entry.i for entry in node.attribute)
+    ]
+    if not splits:
+        return []
+    stored = {t.name: t for graph in all_graphs(model) for t in graph.initializer}
+    constants = (n for n in all_nodes(model) if n.op_type == "Constant")
+    stored |= {name: a.t for n in constants for name, a in zip(n.output, n.attribute, strict=False)}
+    sizes = (stored.get(node.input[1]) for node in splits)
+    return [node for node, size in zip(splits, sizes, strict=True) if size and _is_one(size)]
+
+
+def _is_one(tensor: onnx.TensorProto) -> bool:
+    is_scalar = not tensor.dims and tensor.data_type == onnx.TensorProto.INT64
+    return is_scalar and (tensor.int64_data == [1] or tensor.raw_data == (1).to_bytes(8, "little"))
 
 
 def _drop_alias(model: onnx.ModelProto) -> None:

@@ -13,6 +13,7 @@ import onnx
 from tqdm import tqdm
 
 from onnxseq.analysis.roles import roles_of
+from onnxseq.autodiff.stored_elsewhere import with_weights_gathered
 from onnxseq.errors import Error
 from onnxseq.files import PathLike
 from onnxseq.model.protos import copied
@@ -83,7 +84,7 @@ class Trainer:
             patterns("frozen", frozen),
             whole("seed", seed, least=0),
         )
-        source, self._options = read_model(model), (backend, threads)
+        source, self._options = with_weights_gathered(read_model(model)), (backend, threads)
         self._files = [] if isinstance(model, onnx.ModelProto) else [Path(model).absolute()]
         self._weight_files = [*external_data_of(model).files, *external_data_of(own_loss).files]
         self._graph = step_graph(source, self._recipe)

@@ -1,9 +1,12 @@
 """Convolutions and pooling under every kind of padding. onnxruntime on the source is the truth."""
 
+import io
+
 import numpy as np
 import onnx
 import onnxruntime
 import pytest
+import torch
 from support import assert_close, numbers, parse
 
 import onnxseq
@@ -82,3 +85,18 @@ def test_fixed_sizes_that_onnx_infers_wrongly(operator, setting, rng):
 def test_a_window_that_onnxruntime_cuts_short_is_refused():
     with pytest.raises(onnxseq.Error, match="auto_pad, dilations and strides beyond its kernel"):
         onnxseq.grad(source("AveragePool", "SAME_UPPER", 2, 3, 2, 0, 21), "x")
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("setting", [(2, 2, 1), (2, 3, 0), (3, 3, 1)])
+@pytest.mark.parametrize("pool", [torch.nn.MaxPool2d, torch.nn.AvgPool2d])
+def test_a_last_window_that_ceil_mode_drops(pool, setting):
+    """Along one axis only, and again after a second pool."""
+    module = torch.nn.Sequential(*(pool(*setting, ceil_mode=True) for _ in range(2)))
+    for shape in [(5, 8), (6, 17), (9, 14)]:
+        x, file = torch.randn(2, 1, *shape, requires_grad=True), io.BytesIO()
+        torch.onnx.export(module, x, file, input_names=["x"], dynamo=False)
+        dy = torch.randn_like(y := module(x))
+        session = onnxseq.Session(onnxseq.grad(onnx.load_from_string(file.getvalue()), "x"))
+        got = session(x.detach().numpy(), dy.numpy())
+        assert_close(got[:2], [y.detach().numpy(), torch.autograd.grad(y, x, dy)[0].numpy()])

@@ -1,6 +1,7 @@
 """Rules for the standard operators, by family. Importing this package registers them."""
 
 from onnxseq.autodiff.rules import (
+    control_flow,
     convolution,
     elementwise,
     indexing,
@@ -12,6 +13,7 @@ from onnxseq.autodiff.rules import (
 )
 
 __all__ = [
+    "control_flow",
     "convolution",
     "elementwise",
     "indexing",

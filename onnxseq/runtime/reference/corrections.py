@@ -6,6 +6,7 @@ import math
 from typing import Any
 
 import numpy as np
+import onnx
 from onnx.reference.op_run import OpRun
 
 from onnxseq.errors import InputError
@@ -51,7 +52,51 @@ class Loop(OpRun):
             for scan, item in zip(scans, results[len(state) :], strict=True):
                 scan.append(item)
             state, turns = tuple(results[: len(state)]), turns + 1
-        return (*state, *(np.array(scan) for scan in scans))
+        return (*state, *_stacked(body, scans))
+
+
+class Scan(OpRun):
+    """onnx's scans forwards along the first axis only."""
+
+    def need_context(self) -> bool:
+        return True
+
+    def _run(self, *arrays: Array, **given: Any) -> tuple[Array, ...]:
+        body, count = given["body"], len(arrays) - given["num_scan_inputs"]
+        state, scanned = arrays[:count], arrays[count:]
+        scans: list[list[Array]] = [[] for _ in body.output_names[count:]]
+
+        def settings(side: str, values: Any) -> Any:
+            names = (f"scan_{side}_axes", f"scan_{side}_directions")
+            return zip(values, *(given.get(n) or [0] * len(values) for n in names), strict=True)
+
+        ordered = [
+            np.moveaxis(x, axis, 0)[:: -1 if backwards else 1]
+            for x, axis, backwards in settings("input", scanned)
+        ]
+        for items in zip(*ordered, strict=True):
+            own = zip(body.input_names, (*state, *map(np.asarray, items)), strict=True)
+            results = body.run(None, {**given["context"], **dict(own)})
+            state = tuple(results[:count])
+            for scan, item in zip(scans, results[count:], strict=True):
+                scan.append(item)
+        return *state, *(
+            np.moveaxis(stack[:: -1 if backwards else 1], 0, axis)
+            for stack, axis, backwards in settings("output", _stacked(body, scans))
+        )
+
+
+def _stacked(body: Any, scans: list[list[Array]]) -> list[Array]:
+    kinds = body.output_types[len(body.output_types) - len(scans) :]
+    return [np.array(s) if s else _no_items(t) for s, t in zip(scans, kinds, strict=True)]
+
+
+def _no_items(kind: onnx.TypeProto) -> Array:
+    """As onnxruntime gives it, with 0 for each size that is not declared."""
+    dtype = onnx.helper.tensor_dtype_to_np_dtype(
+        kind.tensor_type.elem_type or onnx.TensorProto.FLOAT
+    )
+    return np.empty([0, *(dim.dim_value for dim in kind.tensor_type.shape.dim)], dtype)
 
 
 class Softmax(OpRun):
@@ -128,6 +173,6 @@ class RMSNormalization(OpRun):
 
 def corrections(opset: int) -> list[type[OpRun]]:
     chosen: list[type[OpRun]] = [Erf, Flatten, Gather, LayerNormalization, Loop, ScatterElements]
-    chosen += [RMSNormalization, Conv, ConvTranspose, AveragePool, MaxPool, LSTM, GRU, RNN]
+    chosen += [RMSNormalization, Conv, ConvTranspose, AveragePool, MaxPool, LSTM, GRU, RNN, Scan]
     chosen += [Softmax, type("LogSoftmax", (Softmax,), {})] if opset < 13 else [LogSoftmax]
     return [*chosen, BatchNormalization] if opset < 14 else chosen
