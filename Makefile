@@ -26,7 +26,7 @@ test-outside: .venv/.test .venv/.outside programs build/wheel
 
 # Packs real models, which come to several gigabytes.
 test-downloads: .venv/.test
-	$(PIP) --no-deps silero-vad ddddocr
+	$(PIP) --no-deps silero-vad ddddocr rapidocr-onnxruntime
 	$(BIN)/pytest -q -m downloads
 
 lint: .venv/.lint .venv/.test

@@ -15,6 +15,7 @@ from onnxseq.errors import Error
 from onnxseq.graph.building import IR_VERSION, OPSET, Op
 from onnxseq.model.editor import drop_unused, splice
 from onnxseq.model.nodes import captured, describe, operands
+from onnxseq.model.protos import walk
 
 _LARGEST_SETTING = 64  # Rules and shape inference read axes and shapes, and no larger constant.
 _RANDOM = ("Bernoulli", "Multinomial", "RandomNormal", "RandomUniform")
@@ -98,12 +99,17 @@ def _as_model(
     formals = zip((*graph.inputs, *read), (*given, *read), strict=True)
     inputs = {x: ir.Value(name=x.name, type=like.type, shape=like.shape) for x, like in formals}
     settings = [x for x in captured(graph) if x not in inputs]
-    holder = ir.Graph(inputs.values(), [], nodes=[], name="body")
+    holder = ir.Graph(list(inputs.values()), [], nodes=[], name="body")
     proto, source = ir.to_proto(holder), ir.to_proto(graph)
     for value in settings:
         tensor = onnx.numpy_helper.from_array(constant_of(value))  # type: ignore[arg-type]
         proto.node.append(onnx.helper.make_node("Constant", [], [str(value.name)], value=tensor))
     proto.node.extend(source.node)
+    # What an exporter declares in a branch is often true of the other one only.
+    for entry in (a for node in walk(proto.node) if node.op_type == "If" for a in node.attribute):
+        del entry.g.value_info[:]
+        for output in (y for y in entry.g.output if y.type.HasField("tensor_type")):
+            output.type.tensor_type.ClearField("shape")
     proto.initializer.extend(source.initializer)
     for place, y in enumerate(graph.outputs):
         proto.node.append(onnx.helper.make_node("Identity", [str(y.name)], [f"output~{place}"]))

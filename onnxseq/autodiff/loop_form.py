@@ -107,7 +107,8 @@ def _filled_lists(node: ir.Node) -> list[int]:
         before, after, final = body.inputs[place + 2], body.outputs[place + 1], node.outputs[place]
         append, joins = after.producer(), final.consumers()
         if (
-            kind(start and start.producer()) in ("SequenceEmpty", "SequenceConstruct")
+            start is not None
+            and kind(start.producer()) in ("SequenceEmpty", "SequenceConstruct")
             and kind(append) == "SequenceInsert"
             and operands(append, 3)[2] is None
             and list(before.uses()) == [(append, 0)]
@@ -141,7 +142,7 @@ def _stack_instead(op: Op, node: ir.Node, places: Sequence[int]) -> None:
 def _joined(op: Op, join: ir.Node, earlier: Sequence[ir.Value], stack: ir.Value) -> ir.Value:
     (y,), is_new = join.outputs, attribute(join, "new_axis", 0)
     axis, axes = attribute(join, "axis") % rank(y), rank(y) + (not is_new)
-    stack.dtype = y.dtype
+    stack.type = y.type
     result = _first_axis_to(op, shaped(stack, [None] * axes), axis, axes)
     if is_new:
         earlier = [op.Unsqueeze(x, [axis]) for x in earlier]
@@ -160,7 +161,7 @@ def _first_axis_to(op: Op, x: ir.Value, axis: int, axes: int) -> ir.Value:
 def _loop(
     op: Op, old: ir.Node, inputs: Sequence[Any], body: ir.Graph, like: Sequence[ir.Value | None]
 ) -> list[ir.Value]:
-    outputs = [ir.Value(type=y and y.type) for y in like]
+    outputs = [ir.Value(type=y.type if y else None) for y in like]
     for output, y in zip(outputs, like, strict=True):
         if y is not None and y.shape is not None:
             shaped(output, [None] * rank(y))

@@ -9,13 +9,15 @@ from itertools import chain
 import numpy as np
 import onnx
 import onnx_ir as ir
+from onnx_ir.passes.common import NameFixPass
 from onnx_ir.traversal import RecursiveGraphIterator
 
 from onnxseq.analysis.cases import Cases
+from onnxseq.autodiff.registry import is_float
 from onnxseq.errors import Error
 from onnxseq.graph.building import BOOL
 from onnxseq.model.editor import exposing
-from onnxseq.model.nodes import kind, subgraphs
+from onnxseq.model.nodes import attribute, kind, subgraphs
 from onnxseq.runtime.runner import Runner
 
 
@@ -33,12 +35,39 @@ def with_ranks(proto: onnx.ModelProto, defaults: Mapping[str, ir.TensorProtocol]
             if isinstance(array, np.ndarray):
                 value.dtype = value.dtype or ir.DataType.from_numpy(array.dtype)
                 value.shape = ir.Shape([None] * array.ndim)
+    goes_on = not defaults and any(kind(y.producer()) == "If" for y in _unknown(model))
+    while goes_on:
+        _take_certain_branches(model)
+        _infer(model)
+        goes_on = _presume_a_branch(model)
     return model
+
+
+def _presume_a_branch(model: ir.Model) -> bool:
+    """As if `squeeze` found a size of 1. The If's gradient refuses a run the other way."""
+    for y in _unknown(model):
+        if (node := y.producer()) and kind(node) == "If":
+            shape = attribute(node, "then_branch").outputs[y.index()].shape
+            if shape is not None:
+                y.shape = ir.Shape([None] * len(shape))
+                return True
+    return False
 
 
 def _unknown(model: ir.Model) -> list[ir.Value]:
     values = (y for node in model.graph for y in node.outputs if y.name and y.shape is None)
     return [y for y in values if not isinstance(y.type, ir.SequenceType)]
+
+
+def _take_certain_branches(model: ir.Model) -> None:
+    """TorchScript branches on ranks and fixed sizes. The branch not taken need make no sense."""
+    from onnxscript.optimizer import fold_constants
+
+    def is_about_sizes(node: ir.Node) -> bool | None:
+        return False if any(x and is_float(x) for x in node.inputs) else None
+
+    fold_constants(model, onnx_shape_inference=True, should_fold=is_about_sizes)
+    NameFixPass()(model)
 
 
 def _infer(model: ir.Model) -> None:

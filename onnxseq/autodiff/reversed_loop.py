@@ -40,7 +40,7 @@ class ReversedLoop:
         self.starts: list[Any] = list(node.inputs[2:])
         self.body, self.steady = _settled(node, functions)
         self.states, self.read = self.body.inputs[2:], inputs_of(node)[len(node.inputs) :]
-        outer = list(compress(self.read, wanted[len(node.inputs) :]))
+        outer: list[Any] = list(compress(self.read, wanted[len(node.inputs) :]))
         #: Gathers that pick a step of an outer value, and that value.
         self.picks = {pick: x for x in outer for pick in _picks(self.body.outer[x])}
         #: The other outer values, whose gradients add up over the turns.
@@ -154,7 +154,8 @@ class ReversedLoop:
 
         empty = [op.SequenceEmpty(dtype=dtype_of(self.states[place])) for place in listed]
         body = subgraph(op, record, [*inputs, *lists])
-        *results, counters = _loop(op, *operands(self.node, 2), [*self.starts, *empty], body)
+        limit, go = operands(self.node, 2)
+        *results, counters = _loop(op, limit, go, [*self.starts, *empty], body)
         histories = zip((*listed, *stacked), results[len(self.starts) :], strict=True)
         return op.Size(counters), dict(histories)
 
@@ -164,7 +165,7 @@ def _settled(node: ir.Node, functions: Functions) -> tuple[Body, list[bool]]:
     graph: ir.Graph = attribute(node, "body")
     counter, condition = ([1] * len(x.shape or ()) for x in graph.inputs[:2])
     starts: list[Any] = list(node.inputs[2:])
-    shapes = [
+    shapes: list[list[Any]] = [
         [n if n != ir.SymbolicDim(None) else f"start {i} {axis}" for axis, n in enumerate(dims(x))]
         for i, x in enumerate(starts)
     ]

@@ -52,7 +52,7 @@ def _stored_elsewhere(model: ir.Model) -> Iterator[ir.Value]:
             if tensor is not None and tensor.dtype.is_floating_point() and not is_port:
                 # A copy, since naming the tensor would change the caller's model.
                 value.const_value = ir.serde.deserialize_tensor(ir.serde.serialize_tensor(tensor))
-                value.dtype, value.shape = tensor.dtype, ir.Shape(tensor.shape)
+                value.dtype, value.shape = tensor.dtype, ir.Shape(tensor.shape.numpy())
                 yield value
 
 

@@ -193,3 +193,16 @@ def test_a_branch_of_another_rank_fails_by_name():
     assert_close(session(x, np.float32(1)).inputs, np.cos(x))
     with pytest.raises(onnxseq.Error, match="'squeeze': expected the branch that gives 2 axes"):
         session(x[:, :1], np.float32(1))
+
+
+def test_a_branch_that_makes_no_sense_for_the_rank_is_dropped(rng):
+    """As TorchScript exports `LSTMCell`, which also takes a sequence without a batch."""
+    text = """n = Size(h) c = Cast<to=9>(n)
+        y = If(c) <else_branch = e () => (b) { b = Identity(h) }, then_branch = t () => (a) {
+            s = Shape(h) r = Size(s) one = Constant<value_int=1>() lone = Equal(r, one)
+            rows = If(lone) <then_branch = u () => (p) { p = Unsqueeze(h, first) },
+                else_branch = v () => (q) { q = Identity(h) }>
+            a = Gemm(rows, w) }>"""
+    args = numbers(rng, (2, 1, 3)), numbers(rng, (2, 3))
+    report = onnxseq.validate(program(text), args, gradients=True)
+    assert report.ok, report

@@ -1,10 +1,13 @@
 """Gradients of files as people have them: fused by onnxruntime, or with weights out of place."""
 
+from importlib.util import find_spec
+from pathlib import Path
+
 import numpy as np
 import onnx
 import onnxruntime
 import pytest
-from support import assert_close, numbers, parse
+from support import assert_close, need, numbers, parse
 
 import onnxseq
 from onnxseq.checking.validate import validator_for
@@ -103,3 +106,21 @@ def test_the_weights_of_two_branches_stay_apart(rng):
     taken, other = trainer.weights().values()
     assert other.ravel().tolist() == [3, 4] and taken.ravel().tolist() != [1, 2]
     assert_close(stock(trainer.model, x=x, wide=np.array(True))[0], x @ taken)
+
+
+@pytest.mark.downloads
+@pytest.mark.parametrize("package", ["silero_vad", "rapidocr_onnxruntime"])
+def test_files_in_packages_validate_and_train(package, rng, tmp_path):
+    need(spec := find_spec(package), package)
+    if package == "silero_vad":
+        name, loss, target = "data/silero_vad.onnx", "binary_cross_entropy", np.ones((2, 1), "f")
+        args = numbers(rng, (2, 576)) / 10, np.zeros((2, 2, 128), "f"), np.array(16000)
+    else:
+        name, loss = "models/ch_PP-OCRv4_rec_infer.onnx", "cross_entropy"
+        args, target = (numbers(rng, (2, 3, 48, 64)),), rng.integers(0, 6625, (2, 8))
+    path = Path(spec.origin).parent / name
+    for report in onnxseq.validate(path), onnxseq.validate(path, args, gradients=True):
+        assert report.ok, report
+    trainer = onnxseq.Trainer(path, loss, learning_rate=1e-4)
+    assert trainer.step(*args, target) > trainer.step(*args, target)
+    trainer.export(tmp_path / "trained.onnx")

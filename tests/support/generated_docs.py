@@ -4,6 +4,7 @@ import dataclasses
 import inspect
 from itertools import groupby
 
+from onnxseq.autodiff.fused import FUSED
 from onnxseq.autodiff.prepare import EXPANDED
 from onnxseq.autodiff.registry import CONSTANT, RULES
 from onnxseq.graph.definition import definitions, is_built_in
@@ -68,11 +69,13 @@ def operators_page():
 def coverage_page():
     families = {}
     for name, rule in RULES.items():
-        families.setdefault(rule.function.__module__.rpartition(".")[2].capitalize(), []).append(
-            name
-        )
+        families.setdefault(
+            rule.function.__module__.rpartition(".")[2].capitalize().replace("_", " "), []
+        ).append(name)
     ours = [d for d in definitions() if is_built_in(d) and (hasattr(d, "vjp") or d.trains_by_body)]
     families["Through ONNX's own definition"] = EXPANDED
+    families["As a Loop"] = ["Scan"]
+    families["onnxruntime's, spelled out"] = [name.rpartition(":")[2] for name in FUSED]
     families["Constant, so nothing flows back"] = CONSTANT
     families["onnxseq"] = [definition.__name__ for definition in ours]
     rows = [f"| {family} | {', '.join(sorted(names))} |" for family, names in families.items()]

@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import inspect
 from collections.abc import Callable, Collection, Mapping, Sequence
-from typing import Any, Literal
+from typing import Any, Literal, TypeAlias
 
 import numpy as np
 import torch
@@ -24,7 +24,7 @@ from onnxseq.model.signature import (
 from onnxseq.ragged import Ragged
 from onnxseq.runtime.feeds import Feeds
 
-_Example = torch.Tensor | list[torch.Tensor]  # A list is a ragged batch.
+_Example: TypeAlias = torch.Tensor | list[torch.Tensor]  # A list is a ragged batch.
 Form = Literal["tensor", "array", "numbers", "list", "lists", "packed", "packed sorted"]
 INSTEAD_OF_NESTED = (
     "a nested tensor, which has no ONNX form. Use a list of tensors or a PackedSequence, which "
@@ -138,7 +138,7 @@ def read_result(
             tensors.update(zip(port.names, parts, strict=True))
             return port
         if isinstance(value, torch.SymInt):
-            return read(torch.full((), value, dtype=torch.int64), name, depth)  # type: ignore[call-overload]
+            return read(torch.full((), value, dtype=torch.int64), name, depth)
         if _is_constant(value):
             return Fixed.of(value)
         entries = _entries(value, f"output {name}")

@@ -123,7 +123,7 @@ class Assumption:
 
 def size_oblivious(is_on: bool) -> Any:
     """A context in which PyTorch takes no size to be at least 2, and slices of any size clamp."""
-    return _config.patch(backed_size_oblivious=is_on)  # type: ignore[attr-defined]
+    return _config.patch(backed_size_oblivious=is_on)
 
 
 def symbol_of(size: Any) -> Any:
