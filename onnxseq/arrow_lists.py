@@ -46,6 +46,8 @@ def unnest(column: Any) -> Unnested:
             shape = array.type.shape
         if isinstance(array, pa.ExtensionArray):
             array = array.storage
+        if pa.types.is_run_end_encoded(array.type):
+            array = _without_runs(array)
         if pa.types.is_dictionary(array.type):
             array = array.dictionary_decode()
         if array.null_count:
@@ -123,6 +125,12 @@ def _one_array(pa: Any, column: Any) -> Any:
         raise InputError(f"the column's chunks do not fit in one array: {error}") from None
 
 
+def _without_runs(array: Any) -> Any:
+    """Arrow's own decoder does not take every type of value."""
+    ends, at = array.run_ends.to_numpy(), np.arange(array.offset, array.offset + len(array))
+    return array.values.take(np.searchsorted(ends, at, "right"))
+
+
 def _lengths(pa: Any, array: Any) -> np.ndarray:
     if not array.null_count and pa.types.is_fixed_size_list(array.type):
         return np.full(len(array), array.type.list_size, np.int64)
@@ -135,7 +143,8 @@ def _declared_sizes(column: Any) -> dict[int, int]:
     sizes: list[int] = []
     kind = getattr(column, "type", None)
     while hasattr(kind, "value_type"):
-        sizes += getattr(kind, "shape", None) or [getattr(kind, "list_size", 0)]
+        if not hasattr(kind, "run_end_type"):
+            sizes += getattr(kind, "shape", None) or [getattr(kind, "list_size", 0)]
         kind = getattr(kind, "value_type", None)
     return dict(enumerate(sizes))
 

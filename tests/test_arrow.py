@@ -41,6 +41,13 @@ def test_arrow_is_viewed_not_copied(kind, window):
         assert batch.to_arrow().buffers()[-1].address == batch.values.ctypes.data
 
 
+def test_run_end_encoded_columns():
+    runs = pa.RunEndEncodedArray.from_arrays([2, 5], [7, 8])
+    assert lists(Ragged.from_arrow(pa.ListArray.from_arrays([0, 1, 4], runs[1:]))) == [[7], [8] * 3]
+    rows = pa.RunEndEncodedArray.from_arrays([2, 3], pa.array([[1, 2], [3]]))
+    assert lists(Ragged.from_arrow(rows[1:])) == [[1, 2], [3]]
+
+
 def test_other_arrow_columns():
     array = pa.array(LISTS, KINDS[0])
     assert (
