@@ -22,6 +22,7 @@ __all__ = [
     "operator",
     "pack",
     "register",
+    "run",
     "validate",
 ]
 
@@ -31,6 +32,7 @@ if TYPE_CHECKING:
     from onnxseq.api.grad import grad
     from onnxseq.api.pack import pack
     from onnxseq.checking.validate import validate
+    from onnxseq.datasets.run import run
     from onnxseq.graph.definition import operator
     from onnxseq.ragged import Ragged
     from onnxseq.runtime.backends.native import library_path, register
@@ -51,6 +53,7 @@ else:
         "operator": "graph.definition",
         "pack": "api.pack",
         "register": "runtime.backends.native",
+        "run": "datasets.run",
         "validate": "checking.validate",
     }
 

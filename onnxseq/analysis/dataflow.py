@@ -95,6 +95,22 @@ class Dataflow:
         limits = [shape[0] for shape in tables if len(shape) > 1]
         return min([*limits, *filter(None, (self._classes(*use) for use in uses))], default=None)
 
+    def tables_of(self, name: str) -> list[onnx.TensorProto]:
+        """The weights whose rows the input picks, with nothing added to it."""
+        uses = (use for use in self._reached(name, {*_MOVES, "Where"}) if self._table(*use)[1:])
+        names = (node.input[_TABLES[node.op_type][position]] for node, position in uses)
+        return [self._tensors[self._stored_as.get(table, table)] for table in names]
+
+    def table_sizes(self) -> set[int]:
+        """The entries in each constant of which a part is taken."""
+        sizes = set()
+        for node in self._nodes:
+            places = _TABLES.get(node.op_type, {0: 0} if node.op_type == "Slice" else {})
+            for name in (node.input[at] for at in places.values() if at < len(node.input)):
+                dims = self._tensors.get(self._stored_as.get(name, name), onnx.TensorProto()).dims
+                sizes.update([size for size in dims if size > 1][:1])
+        return sizes
+
     def is_time_major(self, name: str) -> bool:
         """Whether the input reaches a recurrence, perhaps embedded, with its axes as they came."""
         for node, position in self._reached(name, _KEEP_IDS - _AXES):

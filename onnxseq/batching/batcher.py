@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -45,6 +45,7 @@ class Batcher:
     sharing: str
     why_alone: str | None  # if rows unexpectedly cannot share a batch
     batch_steps: int = BATCH_STEPS
+    shared_feeds: Mapping[str, np.ndarray] = field(default_factory=dict)  # go with every batch
 
     @classmethod
     def of(
@@ -107,7 +108,7 @@ class Batcher:
         """A batch that fails is halved until the rows at fault are alone."""
         batch = build(self.inputs, columns, rows, self.sharing == PADDED)
         try:
-            results = runner.results(batch.feeds)
+            results = runner.results({**batch.feeds, **self.shared_feeds})
         except Error as error:
             problem = str(error)
         else:

@@ -71,12 +71,10 @@ def split(
 def build(inputs: Sequence[Input], columns: Columns, rows: np.ndarray, pad: bool) -> Batch:
     """Inputs that `columns` lacks are made from their leads."""
     taken = {name: cells.take(rows) for name, cells in columns.items()}
-    by_name = {x.name: x for x in inputs}
     feeds, real = {}, None
     for x in inputs:
         if (cells := taken.get(x.name)) is None:
-            lead = str(x.lead)
-            cells = _made(x, count_steps(by_name[lead], taken[lead]))
+            cells = _made(x, inputs, taken)
         shape = (*cells.shapes[0].tolist(), *cells.values.shape[1:])
         if x.port.ragged:
             feeds[x.port.lengths] = lengths = np.ascontiguousarray(cells.shapes[:, 0])
@@ -107,14 +105,36 @@ def count_steps(x: Input, cells: Cells) -> np.ndarray:
     return np.full(len(cells.shapes), x.shape[0])
 
 
-def _made(x: Input, lengths: np.ndarray) -> Cells:
+def _made(x: Input, inputs: Sequence[Input], columns: Columns) -> Cells:
+    lead = next(other for other in inputs if other.name == x.lead)
+    lengths = count_steps(lead, columns[lead.name])
     if x.kind == LENGTHS:
         return Cells.stacked(lengths.astype(x.dtype))
+    values = np.full(lengths.sum(), x.real_value if x.kind == MASK else 0)
     if x.kind == POSITIONS:
-        values = np.arange(lengths.sum()) - np.repeat(np.cumsum(lengths) - lengths, lengths)
-    else:
-        values = np.full(lengths.sum(), x.real_value if x.kind == MASK else 0)
+        real = _real_entries(lead, inputs, columns, len(values))
+        every = _count_before(np.ones_like(real), lengths)
+        values = np.where(real, _count_before(real, lengths), every) + x.first_position
+    elif x.separator is not None:
+        ends = _count_before(columns[lead.name].values.reshape(-1) == x.separator, lengths)
+        values = (ends > 0) & _real_entries(lead, inputs, columns, len(values))
     return Cells.ragged(values.astype(x.dtype), lengths)
+
+
+def _real_entries(lead: Input, inputs: Sequence[Input], columns: Columns, count: int) -> np.ndarray:
+    """Which steps of `lead`, end to end, are not padding that the rows came with."""
+    masks = [x for x in inputs if x.kind == MASK and x.lead == lead.name and x.name in columns]
+    for marker in (*masks, lead):
+        values = columns[marker.name].values.reshape(-1)
+        if marker.padding is not None and not marker.is_ambiguous and len(values) == count:
+            return ~marker.is_padding(values)
+    return np.ones(count, bool)
+
+
+def _count_before(flags: np.ndarray, lengths: np.ndarray) -> np.ndarray:
+    """For each step, how many earlier ones of its row are flagged."""
+    totals = np.concatenate([[0], np.cumsum(flags)])
+    return totals[:-1] - np.repeat(totals[np.cumsum(lengths) - lengths], lengths)
 
 
 def _real_steps(inputs: Sequence[Input], feeds: Feeds) -> np.ndarray | None:

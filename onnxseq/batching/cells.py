@@ -37,6 +37,8 @@ class Cells(NamedTuple):
 
     @classmethod
     def join(cls, parts: Sequence[Cells]) -> Cells:
+        if len(parts) == 1:
+            return parts[0]
         values, shapes, _ = zip(*parts, strict=True)
         return cls.of(np.concatenate(values), np.concatenate(shapes))
 

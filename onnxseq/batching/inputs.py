@@ -10,7 +10,8 @@ from dataclasses import dataclass, replace
 import numpy as np
 import onnx
 
-from onnxseq.analysis.roles import DATA, LENGTHS, MASK, Role
+from onnxseq.analysis.dataflow import COMPARISONS, Dataflow
+from onnxseq.analysis.roles import DATA, LENGTHS, MASK, POSITIONS, Role
 from onnxseq.batching.cells import Shape
 from onnxseq.errors import InputError
 from onnxseq.model.signature import Signature
@@ -26,6 +27,8 @@ class Input(Role):
     capacity: int | None = None  # the number of steps, if the model fixes it
     unit_axes: tuple[int, ...] = ()  # of size 1, in a mask or lengths that we make
     no_negatives: bool = False  # onnxruntime would count a negative id from the table's end
+    first_position: int = 0  # of positions that we make
+    separator: int | None = None  # of types that we make: they are 1 after the lead's first such id
 
     @property
     def name(self) -> str:
@@ -66,6 +69,10 @@ class Input(Role):
             return self.padding is not None and len(self.shape) == 1
         return self.is_marker and not self.is_given
 
+    def is_padding(self, values: np.ndarray) -> np.ndarray:
+        test, value = self.padding_test
+        return COMPARISONS[test](values, value)
+
 
 def bind_inputs(
     model: onnx.ModelProto, roles: Sequence[Role], given: Mapping[str, int | None]
@@ -82,6 +89,8 @@ def bind_inputs(
         name = role.port.name
         is_ids = role.id_limit is not None or re.search(r"(^|_)ids$", name) is not None
         x = _input(role, name in given, given.get(name))
+        if x.kind == POSITIONS and not x.is_given:
+            x = replace(x, first_position=_first_position(Dataflow(model).tables_of(name)))
         inputs.append(replace(x, no_negatives=is_ids and is_foreign and name not in shifted))
     return _with_capacities(_with_leads(inputs))
 
@@ -89,6 +98,14 @@ def bind_inputs(
 def padded_inputs(inputs: Sequence[Input]) -> set[str]:
     """Those whose padding a mask, lengths or a padding id marks."""
     return {x.lead or x.name for x in inputs if x.marks_our_padding or (x.is_marker and x.lead)}
+
+
+def _first_position(tables: Sequence[onnx.TensorProto]) -> int:
+    """RoBERTa and its kin keep row 1 of the table for padding, as zeros, and count from 2."""
+    if len(tables) != 1 or tables[0].data_location == onnx.TensorProto.EXTERNAL:
+        return 0
+    table = onnx.numpy_helper.to_array(tables[0])
+    return 2 if [bool(row.any()) for row in table[:3]] == [True, False, True] else 0
 
 
 def _input(role: Role, is_given: bool, rank: int | None) -> Input:

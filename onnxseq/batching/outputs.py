@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
@@ -36,6 +37,11 @@ class Output:
         return tuple(size for axis, size in enumerate(self.shape) if axis != self.time_axis)
 
     @property
+    def width(self) -> int:
+        """The numbers in one step or, without steps, in one row."""
+        return math.prod(size or 1 for size in self.shape or ())
+
+    @property
     def dtype(self) -> np.dtype:
         dtype = np.dtype(self.port.dtype)
         return np.dtype(np.float32) if self.pool == "mean" and dtype.kind != "f" else dtype
@@ -59,9 +65,7 @@ class Output:
         if self.pool and lengths is not None:
             values, lengths = _pool(self.pool, values.astype(self.dtype, copy=False), lengths), None
         if self.normalize:
-            norms = np.sqrt(np.square(values, dtype=np.float64).sum(-1, keepdims=True))
-            with np.errstate(invalid="ignore"):
-                values = (values / np.where(norms == 0, 1, norms)).astype(values.dtype)
+            values = _normalized(values)
         cells = Cells.stacked(values) if lengths is None else Cells.ragged(values, lengths)
         if (rows := len(cells.shapes)) != batch.rows:
             raise Error(f"output {self.name} has {rows} rows for {batch.rows} given")
@@ -89,6 +93,14 @@ class Output:
             steps = min(y.shape[1], batch.real.shape[1])
             real[:, :steps], real[:, steps:] = batch.real[:, :steps], False
         return y[real], real.sum(axis=1)
+
+
+def _normalized(values: np.ndarray) -> np.ndarray:
+    """Worked out in float64, with no array of that type as large as `values`."""
+    squares = np.einsum("...i,...i", values, values, dtype=np.float64)[..., np.newaxis]
+    with np.errstate(invalid="ignore"):
+        norms = np.where(squares == 0, 1, np.sqrt(squares))
+        return np.divide(values, norms, out=np.empty_like(values), casting="same_kind")
 
 
 def _pool(how: str, values: np.ndarray, lengths: np.ndarray) -> np.ndarray:

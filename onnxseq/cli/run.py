@@ -1,7 +1,8 @@
-"""Score a data set: Parquet, JSON Lines or text, in files or folders.
+"""Score a data set: Parquet, JSON Lines, CSV or text, in files or folders.
 
 Each row is one sequence, with a column per input. The output has the same rows in the same order,
 with a column added per output. A job that was killed goes on where it was when it is run again.
+A text model needs no flags: its rows get their embedding, score, label or entities.
 An .npz file is one batch instead, with an array per input: `x` and `x_lengths` for a ragged `x`.
 """
 
@@ -17,21 +18,28 @@ from tqdm import tqdm
 
 from onnxseq.batching.batcher import BATCH_STEPS
 from onnxseq.batching.outputs import POOLS
-from onnxseq.cli import common, datafiles
-from onnxseq.datasets.job import Executor, protect_inputs, run_job
-from onnxseq.datasets.one_batch import run_one_batch
+from onnxseq.cli import common
+from onnxseq.datasets.job import run_job
+from onnxseq.datasets.options import Means, Settings
+from onnxseq.datasets.ray_cluster import LOCAL
 from onnxseq.datasets.scoring import BadRowError
-from onnxseq.datasets.wiring import Settings
+from onnxseq.datasets.summary import Summary
 from onnxseq.errors import Error, printable
-from onnxseq.runtime.backends.options import MAX_THREADS
-from onnxseq.runtime.runner import Runner
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    common.add_model(parser)
-    add("inputs", nargs="+", help="files or folders, or - for standard input")
-    add("-o", "--output", help="a .parquet, .jsonl, .jsonl.gz or .npz file; default: print lines")
+    add("model", help="an .onnx file, or a text model's Hugging Face name or folder")
+    add(
+        "inputs",
+        nargs="+",
+        help="files, folders, addresses such as s3://..., or - for standard input",
+    )
+    add(
+        "-o",
+        "--output",
+        help="a .parquet, .jsonl, .jsonl.gz or .npz file, or a folder/; default: print lines",
+    )
     add(
         "--column",
         action="append",
@@ -40,9 +48,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="NAME=COLUMN",
         help="the column of an input or output, if not its own name; NAME= leaves an output out",
     )
+    add("--encoding", metavar="NAME", help="of text files, such as cp1252; default: UTF-8")
     add("--skip-bad-rows", action="store_true", help="list them, give them nulls, and go on")
     add("--tokenizer", metavar="FILE", help="a tokenizer.json, for plain text or a column `text`")
-    add("--max-tokens", type=common.positive, metavar="N", help="default: as the tokenizer says")
+    common.add_text_options(parser)
+    add("--int8", action="store_true", help="quantise a text model")
+    add("--prompt", metavar="TEXT", help="to embed before each text; default: the model's own")
+    add("--prompt-name", metavar="NAME", help="one of the model's own prompts")
+    add("--dimensions", type=common.positive, metavar="N", help="of each embedding to keep")
     add("--pool", choices=POOLS, help="one result for each row, in place of one for each step")
     add("--normalize", action="store_true", help="scale each output vector to length 1")
     add(
@@ -57,7 +70,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add(
         "--ray",
         nargs="?",
-        const="local",
+        const=LOCAL,
         metavar="ADDRESS",
         help="run on Ray: a new one on this machine, or the cluster at HOST:PORT or auto",
     )
@@ -65,50 +78,57 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def main(options: argparse.Namespace) -> int:
-    settings = _settings(options)
-    output = None if options.output == "-" else options.output
-    where = _where(options)
-    batch = next((path for path in options.inputs if datafiles.is_npz(path)), None)
-    runner = Runner(options.model, options.backend, options.threads if batch else 1)
-    facts: dict[str, Any] = {"output": output, "backend": runner.backend}
-    wrote = f"wrote {printable(output)}"
-    if batch:
-        if options.inputs[1:] or settings != Settings() or options.ray or options.skip_bad_rows:
-            raise Error(f"{batch} is one batch: it goes with no other input, and no flag for rows")
-        protect_inputs(output, runner, batch)
-        run_one_batch(runner, datafiles.read_npz(batch, runner.signature), output)
-    else:
-        with _Progress() as progress:
-            arguments = (output, settings, progress, options.skip_bad_rows, where)
-            try:
-                summary = run_job(options.model, runner, options.inputs, *arguments)
-            except BadRowError as error:
-                raise Error(error, "To go on past such rows: --skip-bad-rows") from None
-            if not summary.rows:
-                progress.note(f"warning: {', '.join(options.inputs)} has no rows")
-        bad_rows = [
-            {"file": bad.file, bad.unit: bad.number, "column": bad.column, "problem": bad.problem}
-            for bad in summary.bad_rows
-        ]
-        facts |= asdict(summary) | {"bad_rows": bad_rows}
-        wrote += f": {summary.rows:,} row{'s' * (summary.rows != 1)}"
-        wrote += f", {summary.bad_row_count:,} of them skipped" if bad_rows else ""
-    if output:
-        common.show(options, facts, f"{wrote} ({runner.backend} backend)")
+    columns = dict(sorted(options.column))
+    if len(columns) < len(options.column):
+        raise Error("--column: a name appears twice")
+    settings = Settings(
+        columns,
+        options.batch_steps,
+        options.tokenizer,
+        options.max_tokens,
+        options.pool,
+        options.normalize,
+        options.int8,
+        options.revision,
+        options.prompt,
+        options.prompt_name,
+        options.dimensions,
+        options.encoding,
+    )
+    means = Means(
+        options.backend, options.threads, options.ray, options.workers, options.skip_bad_rows
+    )
+    if means.threads and not means.ray:
+        os.environ.setdefault("RAYON_NUM_THREADS", str(means.threads))  # The tokenizer's.
+    with common.printing_warnings(options), _Progress() as progress:
+        try:
+            summary = run_job(
+                options.model, options.inputs, options.output, settings, means, progress
+            )
+        except BadRowError as error:
+            raise Error(error, "To go on past such rows: --skip-bad-rows") from None
+        if summary.blank_lines and not summary.output:
+            progress.note(f"left out {summary.blank_lines:,} blank line(s)")
+    if summary.output:
+        common.show(options, _facts(summary), _in_words(summary, progress.has_named_inputs))
     return 0
 
 
-def _where(options: argparse.Namespace) -> Executor | int:
-    if (options.threads or 0) > MAX_THREADS:
-        raise Error(f"expected threads from 1 to {MAX_THREADS}, got {options.threads}")
-    if options.ray:
-        from onnxseq.datasets.on_ray import OnRay
+def _facts(summary: Summary) -> dict[str, Any]:
+    bad_rows = [
+        {"file": bad.file, bad.unit: bad.number, "column": bad.column, "problem": bad.problem}
+        for bad in summary.bad_rows
+    ]
+    return asdict(summary) | {"bad_rows": bad_rows}
 
-        return OnRay(options.ray, options.workers, options.threads)
-    if options.threads:
-        os.environ.setdefault("RAYON_NUM_THREADS", str(options.threads))  # The tokenizer's.
-        return options.threads
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+def _in_words(summary: Summary, has_named_inputs: bool) -> str:
+    wrote = f"wrote {summary.output}: {summary.rows:,} row{'s' * (summary.rows != 1)}"
+    wrote += f", {summary.bad_row_count:,} of them skipped" if summary.bad_rows else ""
+    wrote += f", without {summary.blank_lines:,} blank line(s)" if summary.blank_lines else ""
+    lines = [f"{wrote} ({summary.backend} backend)"]
+    lines += [summary.inputs_in_words()] if summary.read and not has_named_inputs else []
+    return "\n".join(map(printable, lines))
 
 
 def _assignment(text: str) -> tuple[str, str]:
@@ -118,30 +138,25 @@ def _assignment(text: str) -> tuple[str, str]:
     return name, column
 
 
-def _settings(options: argparse.Namespace) -> Settings:
-    if options.max_tokens and not options.tokenizer:
-        raise Error("--max-tokens needs --tokenizer")
-    if options.workers and not options.ray:
-        raise Error("--workers needs --ray. One process uses --threads")
-    columns = dict(sorted(options.column))
-    if len(columns) < len(options.column):
-        raise Error("--column: a name appears twice")
-    steps = min(options.batch_steps, 2**40)  # More changes nothing, and would overflow.
-    return Settings(
-        columns, steps, options.tokenizer, options.max_tokens, options.pool, options.normalize
-    )
-
-
 class _Progress:
     def __init__(self) -> None:
         self._bar: tqdm[Any] | None = None
+        self.has_named_inputs = False
 
     def note(self, text: str) -> None:
         if self._bar is not None:
             self._bar.clear()
         print(f"onnxseq run: {printable(text)}", file=sys.stderr)
 
-    def start(self, done: int, total: int | None) -> None:
+    def warn(self, text: str) -> None:
+        self.note(f"warning: {text}")
+
+    def start(self, summary: Summary, total: int | None) -> None:
+        # Somebody who is watching can still stop the job. Otherwise it goes with the result.
+        self.has_named_inputs = sys.stderr.isatty() or not summary.output
+        if self.has_named_inputs:
+            self.note(summary.inputs_in_words())
+        done = summary.resumed_rows
         self._bar = common.progress(initial=done, total=total, unit=" rows", unit_scale=True)
 
     def advance(self, rows: int) -> None:

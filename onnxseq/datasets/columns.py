@@ -2,27 +2,32 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 import onnx
 
-from onnxseq.analysis.roles import DATA, roles_for_rows
+from onnxseq.analysis.roles import DATA, Role
 from onnxseq.batching.inputs import Input, bind_inputs
 from onnxseq.datasets.read.chunks import Chunk
+from onnxseq.datasets.read.tables import Table
 from onnxseq.errors import InputError
 from onnxseq.model.signature import Port
 
 
 def bind_columns(
-    model: onnx.ModelProto, sample: Chunk, named: Mapping[str, str], tokenized: bool
+    model: onnx.ModelProto,
+    roles: Sequence[Role],
+    sample: Chunk,
+    named: Mapping[str, str],
+    tokenized: bool,
 ) -> tuple[list[Input], dict[str, str]]:
     """The inputs, and the column of each that has one. `named` are those that the user chose.
 
     `sample` is the first rows, which show what columns there are and how deep they nest.
     """
-    roles, names = roles_for_rows(model), sample.names()
+    names = sample.names()
     data = [role.port for role in roles if role.kind == DATA]
-    ranks: dict[str, int | None] = {_token_input(data): 1} if tokenized else {}
+    ranks: dict[str, int | None] = {token_input(roles): 1} if tokenized else {}
     columns, is_bare = {}, len(data) == 1 and sample.has_bare_rows()
     for role in roles:
         name = role.port.name
@@ -37,17 +42,27 @@ def bind_columns(
     return bind_inputs(model, roles, ranks), columns
 
 
-def expect_column(sample: Chunk, column: str, name: str) -> None:
+def expect_column(sample: Chunk, column: str, name: str, advice: str = "") -> None:
     names = sample.names()
     if column not in names and (names or len(sample)):
         raise InputError(
             f"{sample.path} lacks column {column}. It has: {', '.join(names) or 'no names'}. "
             f"Name the one to use with --column {name}=COLUMN"
             + (", or read text with --tokenizer" if "text" in names and name != "text" else "")
+            + advice
+            + (f". {sample.advice_on_header(column)}" if isinstance(sample, Table) else "")
         )
 
 
-def _token_input(ports: Sequence[Port]) -> str:
+def in_another_case(sample: Chunk, wanted: Iterable[str]) -> dict[str, str]:
+    """The columns of a spreadsheet that are headed `Text` or `TEXT` for `text`."""
+    header = sample.names() if isinstance(sample, Table) else []
+    alike = {name: [c for c in header if c.lower() == name.lower()] for name in wanted}
+    return {name: found[0] for name, found in alike.items() if found != [name] and len(found) == 1}
+
+
+def token_input(roles: Sequence[Role]) -> str:
+    ports = [role.port for role in roles if role.kind == DATA]
     ids = [port.name for port in ports if _may_hold_ids(port)]
     if "input_ids" in ids or len(ids) == 1:
         return "input_ids" if "input_ids" in ids else ids[0]

@@ -10,13 +10,12 @@ import json
 import os
 import struct
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 from filelock import lock_descriptor
 
-from onnxseq.datasets.read.chunks import BadRow
 from onnxseq.datasets.scoring import Part
 from onnxseq.errors import Error
 from onnxseq.files import hidden_beside
@@ -31,7 +30,8 @@ def journal_path(output: str) -> Path:
 class Journal:
     """While it is open, no other job can write the same output."""
 
-    def __init__(self, output: str, job: str) -> None:
+    def __init__(self, output: str, names: Sequence[str]) -> None:
+        """It goes on with a job of any of these names, or starts one with the first."""
         self.path = journal_path(output)
         self._output = output
         try:
@@ -39,7 +39,7 @@ class Journal:
             self._end = 0
             records = self._records(os.fstat(self._descriptor).st_size)
             first = next(records, None)
-            same = first is not None and first[0] == job
+            same = first is not None and first[0] in names
             self.parts = self.rows = 0
             self.restarted = not same and next(records, None) is not None
             if first is not None and same:
@@ -48,7 +48,7 @@ class Journal:
                     self.parts, self.rows = self.parts + 1, self.rows + facts[0]
             os.ftruncate(self._descriptor, self._end)
             if not same:
-                self._append(job, b"")
+                self._append(names[0], b"")
         except OSError as error:
             raise Error(f"cannot write {output}: {error.strerror}") from None
 
@@ -60,8 +60,8 @@ class Journal:
         records = self._records(self._end)
         next(records)
         count = 0
-        for (rows, cut_texts, bad_rows), content, _ in records:
-            yield Part(rows, cut_texts, [BadRow(*bad) for bad in bad_rows], content)
+        for facts, content, _ in records:
+            yield Part.restored(facts, content)
             count += 1
         if count != self.parts:
             raise Error(f"{self.path} was damaged while the job ran: run it again")

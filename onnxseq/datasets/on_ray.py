@@ -1,101 +1,62 @@
-"""The same job on Ray Data: one task reads, a pool of actors scores, and the driver writes.
-
-The reader runs on the driver's machine, so the other machines need neither the data nor the model.
-"""
+"""Workers as Ray actors. Ray carries the model, so the other machines do not need its file."""
 
 from __future__ import annotations
 
-import logging
 import os
-import pickle
-import socket
-import sys
-import warnings
-from collections.abc import Generator, Iterator, Sequence
-from contextlib import redirect_stdout
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
-import numpy as np
-
-from onnxseq.datasets.job import Task
-from onnxseq.datasets.ray_internals import count_cpus, talking_to_nobody
-from onnxseq.datasets.read.sources import read_chunks
-from onnxseq.datasets.scoring import Part
+from onnxseq.datasets.crew import Crew
+from onnxseq.datasets.deaths import WorkerDied, retried
+from onnxseq.datasets.ray_cluster import (
+    LOCAL,
+    Environment,
+    connected,
+    import_ray,
+    last_line,
+    set_environment,
+)
+from onnxseq.datasets.worker import Task, Worker
 from onnxseq.errors import Error
-from onnxseq.extras import require
 from onnxseq.runtime.runner import Runner, reopen
 
-LOCAL = "local"
 
-Block = dict[str, np.ndarray]
-
-
-@dataclass(frozen=True)
 class OnRay:
-    address: str
-    workers: int | None
-    threads: int | None  # of each worker
+    def __init__(self, address: str, workers: int | None, threads: int | None) -> None:
+        """`threads` are those of each worker."""
+        self._ray = import_ray(address)
+        self._address, self._workers, self._threads = address, workers, threads
 
-    def __post_init__(self) -> None:
-        if "://" in self.address:
-            raise Error(
-                "Ray Data does not run through Ray Client: run onnxseq on a machine of the "
-                "cluster, with --ray auto or --ray HOST:PORT"
+    @contextmanager
+    def __call__(
+        self, task: Task, runner: Runner, on_rows: Callable[[int], object]
+    ) -> Iterator[Crew]:
+        ray = self._ray
+        is_ours = self._address == LOCAL and not ray.is_initialized()
+        with connected(ray, self._address) as environment:
+            cpus = [int(node["Resources"].get("CPU", 0)) for node in ray.nodes() if node["Alive"]]
+            if is_ours:  # As without Ray, the user may ask for more threads than there are cores.
+                cpus = [max(*cpus, (self._workers or 1) * (self._threads or 1))]
+            workers, threads = share_cpus(cpus, self._workers, self._threads)
+            crew = Crew(task, workers, 2 * workers, on_rows)
+            # By reference, so that each machine fetches the model once.
+            shared = ray.put(task), ray.put(runner.portable_source())
+            actors = _Actors(
+                ray,
+                crew,
+                partial(ray.remote(num_cpus=0 if is_ours else threads)(_Actor).remote, environment),
+                (*shared, runner.options[0], threads),
             )
-        if self.address not in (LOCAL, "auto"):
-            _knock(self.address)
-        _import_ray(self.address == LOCAL)
-
-    def __call__(self, task: Task, runner: Runner) -> Generator[Part, None, None]:
-        ray = _import_ray(self.address == LOCAL)
-        with redirect_stdout(sys.stderr):  # Ray prints its news where the rows may be going.
             try:
-                self._connect(ray)
-                for block in self._pipeline(ray, task, runner).iter_batches(batch_size=None):
-                    for content in block["pickle"]:
-                        if isinstance(outcome := pickle.loads(content), Error):
-                            raise outcome
-                        yield outcome
-            except ray.exceptions.RayError as error:
-                raise Error(f"the job failed on Ray: {_last_line(error)}") from None
+                for _ in range(workers):
+                    actors.add()
+                yield crew
             finally:
-                ray.shutdown()
-
-    def _connect(self, ray: Any) -> None:
-        quiet = {"logging_level": logging.ERROR, "log_to_driver": False}
-        try:
-            if self.address == LOCAL:
-                cpus = self.workers and self.workers * (self.threads or 1)
-                start_local(max(cpus or self.threads or 1, count_cpus()), **quiet)
-            else:
-                ray.init(self.address, **quiet)
-        except (OSError, ValueError, RuntimeError) as error:
-            raise Error(f"cannot use Ray at {self.address}: {_last_line(error)}") from None
-
-    def _pipeline(self, ray: Any, task: Task, runner: Runner) -> Any:
-        cpus = [int(node["Resources"].get("CPU", 0)) for node in ray.nodes() if node["Alive"]]
-        workers, threads = share_cpus(cpus, self.workers, self.threads)
-        logging.getLogger("ray.data").setLevel(logging.CRITICAL)
-        warnings.filterwarnings("ignore", "The minimum number of concurrent actors")  # Few rows.
-        context = ray.data.DataContext.get_current()
-        context.enable_progress_bars = context.print_on_execution_start = False
-        context.execution_options.preserve_order = True
-        context.target_max_block_size = 1  # Each chunk is a block, and is passed on at once.
-        here = {"ray.io/node-id": ray.get_runtime_context().get_node_id()}
-        # In a list, so that Ray passes the reference and each machine fetches the model once.
-        shared = [ray.put(task), ray.put((runner.portable_source(), runner.options[0], threads))]
-        return (
-            ray.data.from_items([{"folder": os.getcwd()}])  # noqa: PTH109
-            .map_batches(_read, fn_args=[shared], batch_size=None, num_cpus=0, label_selector=here)
-            .map_batches(
-                _Worker,
-                fn_constructor_args=[shared],
-                batch_size=None,
-                num_cpus=threads,
-                compute=ray.data.ActorPoolStrategy(size=workers),
-            )
-        )
+                crew.close(actors.stop)
 
 
 def share_cpus(cpus: Sequence[int], workers: int | None, threads: int | None) -> tuple[int, int]:
@@ -115,81 +76,88 @@ def share_cpus(cpus: Sequence[int], workers: int | None, threads: int | None) ->
     return workers or room(threads), threads
 
 
-def start_local(cpus: int, **options: Any) -> Any:
-    """A Ray that listens on loopback only, and talks to nothing else."""
-    ray = _import_ray(local=True)
-    with talking_to_nobody():
-        # Accelerators are left out because Ray asks a metadata address about a TPU.
-        return ray.init(
-            LOCAL,
-            num_cpus=cpus,
-            num_gpus=0,
-            resources={"TPU": 0},
-            include_dashboard=False,
-            **options,
-        )
+class _Actors:
+    """Keeps a crew at its size."""
+
+    def __init__(
+        self, ray: Any, crew: Crew, create: Callable[[], Any], opening: Sequence[Any]
+    ) -> None:
+        self._ray, self._crew, self._create, self._opening = ray, crew, create, opening
+        self._actors: list[Any] = []
+        self._starters: list[threading.Thread] = []
+        self._lock, self._has_stopped = threading.Lock(), False
+
+    def add(self) -> None:
+        with self._lock:
+            if not self._has_stopped:
+                self._starters.append(threading.Thread(target=self._start))
+                self._starters[-1].start()
+
+    def call(self, actor: Any, method: str, *arguments: Any) -> Any:
+        errors = self._ray.exceptions
+        try:
+            return self._ray.get(actor.call.remote(method, *arguments))
+        except errors.RayTaskError as error:
+            if isinstance(error.cause, Error):
+                raise error.cause from None
+            raise Error(f"the job failed on Ray: {last_line(error)}") from None
+        except (errors.RayActorError, errors.OutOfMemoryError, errors.ObjectLostError):
+            self._ray.kill(actor)  # One that is only out of reach must not go on writing.
+            raise WorkerDied from None
+        except errors.RayError as error:
+            raise Error(f"the job failed on Ray: {last_line(error)}") from None
+
+    def stop(self) -> None:
+        with self._lock:
+            self._has_stopped = True
+        for actor in self._actors:
+            self._ray.kill(actor)
+        for starter in self._starters:
+            starter.join()
+
+    def _start(self) -> None:
+        try:
+            self._crew.join(_Remote(self, retried(self._open, "loading the model")))
+        except Exception as error:  # Nobody else sees what this thread raises.
+            failure = Error(f"the job failed on Ray: {last_line(error)}")
+            self._crew.fail(error if isinstance(error, Error) else failure)
+
+    def _open(self) -> Any:
+        with self._lock:
+            if self._has_stopped:
+                raise WorkerDied
+            self._actors.append(actor := self._create())
+        self.call(actor, "open", *self._opening)
+        return actor
 
 
-def _import_ray(local: bool) -> Any:
-    if local:
-        # Despite its name, this is what keeps Ray's processes on loopback on Linux too.
-        os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"
-        os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
-        os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")  # For the workers' onnxruntime.
-        # Ray lowers its workers' priority, and on a busy machine they then take a minute to start.
-        os.environ.setdefault("RAY_worker_niceness", "0")
-    # Ray's core prints an error about Ray Data's own way of starting actors, on every run.
-    os.environ.setdefault("RAY_BACKEND_LOG_LEVEL", "fatal")
-    require("ray.data", "ray", "--ray")
-    return require("ray", "ray", "--ray")
+@dataclass(eq=False)
+class _Remote:
+    """Stands for a `Worker` in another process."""
+
+    actors: _Actors
+    actor: Any
+
+    def __getattr__(self, method: str) -> Callable[..., Any]:
+        def call(*arguments: Any) -> Any:
+            try:
+                return self.actors.call(self.actor, method, *arguments)
+            except WorkerDied:
+                self.actors.add()
+                raise
+
+        return call
 
 
-def _knock(address: str) -> None:
-    """Ray would go on trying a wrong address for many minutes."""
-    host, _, port = address.rpartition(":")
-    if not (host and port.isdecimal() and len(port) <= 5 and int(port) < 2**16):
-        raise Error(f"--ray: expected HOST:PORT or auto, got {address}")
-    try:
-        socket.create_connection((host.strip("[]"), int(port)), timeout=30).close()
-    except (OSError, UnicodeError) as error:
-        raise Error(f"cannot reach Ray at {address}: {error}") from None
+class _Actor:
+    def __init__(self, environment: Environment) -> None:
+        set_environment(environment)
 
+    def call(self, method: str, *arguments: Any) -> Any:
+        return getattr(self if method == "open" else self._worker, method)(*arguments)
 
-def _last_line(error: Exception) -> str:
-    return (str(error).strip() or type(error).__name__).splitlines()[-1].strip()
-
-
-def _block(outcome: Any) -> Block:
-    """Ray would convert and unify real columns, and they have to stay as they are."""
-    return {"pickle": np.array([pickle.dumps(outcome, pickle.HIGHEST_PROTOCOL)], object)}
-
-
-def _read(start: Block, shared: list[Any]) -> Iterator[Block]:
-    import ray
-
-    os.chdir(start["folder"][0])
-    task = ray.get(shared[0])
-    try:
-        for chunk in task.remaining(read_chunks(task.sources)):
-            yield _block(chunk)
-    except Error as error:  # Our errors travel as results, so that they arrive in order and plain.
-        yield _block(error)
-
-
-class _Worker:
-    def __init__(self, shared: list[Any]) -> None:
-        import ray
-
-        task, (source, backend, threads) = ray.get(shared)
+    def open(self, task: Task, source: bytes | str, backend: str, threads: int) -> None:
         os.environ["RAYON_NUM_THREADS"] = str(threads)  # The tokenizer's.
-        self._scorer = task.scorer(reopen(source, backend, 1), threads)
-
-    def __call__(self, block: Block) -> Iterator[Block]:
-        for content in block["pickle"]:
-            outcome = pickle.loads(content)
-            if not isinstance(outcome, Error):
-                try:
-                    outcome = self._scorer.score(outcome)
-                except Error as error:
-                    outcome = error
-            yield _block(outcome)
+        if task.folder:
+            task.folder.check_shared()
+        self._worker = Worker(task, task.scorer(reopen(source, backend, 1), threads))

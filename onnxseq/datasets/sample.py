@@ -5,19 +5,20 @@ from __future__ import annotations
 import numpy as np
 import onnx
 
-from onnxseq.analysis.roles import DATA
+from onnxseq.analysis.roles import DATA, roles_for_rows
 from onnxseq.batching import batches
 from onnxseq.batching.cells import Faults
 from onnxseq.datasets.columns import bind_columns
+from onnxseq.datasets.places import locate, shown
 from onnxseq.datasets.read.sources import find_sources, read_chunks
 from onnxseq.errors import Error, InputError
 from onnxseq.runtime.feeds import Feeds
 
 
 def first_rows(path: str, model: onnx.ModelProto, most: int) -> Feeds:
-    chunks = read_chunks(find_sources([path], False, lambda note: None))
+    chunks = read_chunks(find_sources([locate(path)], False, lambda note: None))
     if (chunk := next(filter(len, chunks), None)) is None:
-        raise Error(f"{path} has no rows")
+        raise Error(f"{shown(path)} has no rows")
     chunk = chunk[:most]
 
     def refuse(column: str | None, faults: Faults) -> None:
@@ -26,7 +27,7 @@ def first_rows(path: str, model: onnx.ModelProto, most: int) -> Feeds:
             raise InputError(str(chunk.bad_row(row, column, faults[row])))
 
     refuse(None, chunk.unreadable())
-    inputs, _ = bind_columns(model, chunk, {}, False)
+    inputs, _ = bind_columns(model, roles_for_rows(model), chunk, {}, False)
     only_one = sum(x.kind == DATA for x in inputs) == 1
     columns = {}
     for x in inputs:

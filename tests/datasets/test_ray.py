@@ -14,44 +14,11 @@ from pathlib import Path
 
 import pyarrow.parquet as pq
 import pytest
-from support import need, run_program
-from support.scoring import PADDED, random_ids, runner, save_model, write_rows
+from support import ROOT, need, run_program
+from support.scoring import PADDED, random_ids, read_rows, runner, save_model, write_rows
 
 import onnxseq
 from onnxseq.datasets.on_ray import share_cpus
-from onnxseq.datasets.ray_internals import count_cpus, talking_to_nobody
-
-# Kills the worker that holds the seventh file, once, and notes which workers score.
-KILLING = """
-import os, signal, sys
-from pathlib import Path
-from onnxseq.cli import main
-from onnxseq.datasets.write import formats
-
-class Deadly(formats.Parquet):
-    def encode(self, scored, folder=Path.cwd()):
-        with (folder / "workers").open("a") as log:
-            print(os.getpid(), file=log)
-        if scored.chunk.path.endswith("6.parquet") and not (folder / "killed").exists():
-            (folder / "killed").write_text(str(os.getpid()))
-            os.kill(os.getpid(), signal.SIGKILL)
-        return super().encode(scored)
-
-formats.Parquet = Deadly
-sys.exit(main(sys.argv[1:]))
-"""
-
-# The cluster has another working folder than the job.
-CLUSTER = """
-import os, subprocess, sys
-from onnxseq.datasets.on_ray import start_local
-
-folder = os.getcwd()
-os.chdir("/")
-address = start_local(2).address_info["gcs_address"]
-command = [sys.executable, "-m", "onnxseq", *sys.argv[1:], "--ray", address]
-sys.exit(subprocess.run(command, cwd=folder).returncode)
-"""
 
 
 @pytest.fixture
@@ -63,31 +30,20 @@ def run(tmp_path, monkeypatch, capsys):
 
 @pytest.fixture
 def isolated():
-    need(importlib.util.find_spec("ray"), "ray")
+    """Runs a program, and checks that nothing in it called or listened beyond loopback."""
+    need(all(map(importlib.util.find_spec, ["ray", "moto"])), "ray and moto")
     need(all(map(shutil.which, ["unshare", "ip", "strace"])), "unshare, ip and strace")
     # With processes of its own too, nothing that Ray starts outlives the test.
     inside = ["unshare", "--map-root-user", "--net", "--pid", "--kill-child", "--mount-proc"]
     need(subprocess.run([*inside, "true"]).returncode == 0, "the right to make namespaces")
     inside += ["sh", "-c", 'ip link set lo up && "$@"', "-"]
+    inside += shlex.split("strace -f --seccomp-bpf -yy -o trace -e trace=connect,listen")
+    paths = os.pathsep.join(map(str, [ROOT / "tests", ROOT / "tests" / "programs" / "site"]))
     with tempfile.TemporaryDirectory() as home:  # Ray's sockets need a short path.
-        environment = os.environ | {"HOME": home, "RAY_TMPDIR": home, "ORT_DISABLE_TELEMETRY": "1"}
+        changes = {"HOME": home, "RAY_TMPDIR": home, "PYTHONPATH": paths}
+        changes["RAY_DEFAULT_OBJECT_STORE_MAX_MEMORY_BYTES"] = str(10**8)
+        environment = os.environ | changes | {"AWS_EC2_METADATA_DISABLED": "true"}
         yield lambda *command: run_program(*inside, *command, env=environment, timeout=300)
-
-
-@pytest.mark.outside
-def test_two_workers_one_killed_and_nothing_but_loopback(run, isolated):
-    for part in range(12):
-        rows = [{"part": part, "ids": ids} for ids in random_ids(300, seed=part)]
-        write_rows(f"data/{part}.parquet", [*rows, {"part": part, "ids": [99]}])
-    job = "m.onnx data --skip-bad-rows --json"
-    alone = json.loads(run(f"{job} -o alone.parquet").out)
-    trace = shlex.split("strace -f --seccomp-bpf -yy -o trace -e trace=connect,listen")
-    flags = f"run {job} -o ray.parquet --ray --workers 2".split()
-    facts = json.loads(isolated(*trace, sys.executable, "-c", KILLING, *flags))
-
-    assert pq.read_table("ray.parquet").equals(pq.read_table("alone.parquet"))
-    assert facts["bad_rows"] == alone["bad_rows"] and len(facts["bad_rows"]) == 12
-    assert {Path("killed").read_text()} < set(Path("workers").read_text().split())
 
     calls = Path("trace").read_text()
     called = re.findall(r'connect\(.*?(?:inet_addr\(|inet_pton\(AF_INET6, )"(.*?)"', calls)
@@ -97,23 +53,31 @@ def test_two_workers_one_killed_and_nothing_but_loopback(run, isolated):
 
 
 @pytest.mark.outside
-def test_a_cluster_finishes_a_job_that_one_process_began(run, isolated):
-    for part in range(4):
-        rows = [{"ids": ids} for ids in random_ids(50, seed=part)]
-        write_rows(f"data/{part}.jsonl", rows + [{"ids": [99]}] * (part == 2))
-    assert "2.jsonl, line 51" in run("m.onnx data -o ray.jsonl", 2).err
-    flags = shlex.split("run m.onnx data -o ray.jsonl --skip-bad-rows --json --workers 1")
-    facts = json.loads(isolated(sys.executable, "-c", CLUSTER, *flags))
-    assert (facts["resumed_rows"], facts["rows"]) == (100, 201)
-    assert Path("ray.jsonl").read_text() == run("m.onnx data --skip-bad-rows").out
+def test_three_jobs_on_one_ray(run, isolated):
+    """One test, since starting Ray costs more than the jobs, which `ray_jobs.py` describes."""
+    for part in range(12):
+        rows = [{"part": part, "ids": ids} for ids in random_ids(100, seed=part)]
+        write_rows(f"data/{part}.parquet", rows + [{"part": part, "ids": [99]}] * (part > 1))
+    alone = json.loads(run("m.onnx data --skip-bad-rows --json -o alone.parquet").out)
+    assert "2.parquet, row 100" in run("m.onnx data -o begun.parquet", 2).err
+    write_rows("deadly.jsonl", [{"ids": [1]}, {"ids": [2], "deadly": True}])
 
+    isolated(sys.executable, ROOT / "tests" / "programs" / "ray_jobs.py")
+    own, joined, stored = (
+        json.loads(Path(f"{job}.json").read_text()) for job in ("own", "joined", "stored")
+    )
+    expected = pq.read_table("alone.parquet")
 
-@pytest.mark.outside
-def test_rays_private_parts_are_still_there():
-    """Nothing is started. The first test shows that they still do their job."""
-    need(importlib.util.find_spec("ray"), "ray")
-    with talking_to_nobody():
-        assert count_cpus() >= 1
+    assert read_rows("parts") == expected.to_pylist()
+    assert own["bad_rows"] == alone["bad_rows"] and len(own["bad_rows"]) == 10
+    assert {Path("killed").read_text()} < set(Path("workers").read_text().split())
+
+    assert joined["resumed_rows"] == 200
+    assert pq.read_table("begun.parquet").equals(expected)
+
+    [[file, _, line, _, problem]] = stored["bad_rows"]
+    assert (file, line) == ("s3://bucket/in/deadly.jsonl", 2) and "kills the worker" in problem
+    assert [row["total"] is None for row in stored["rows"]] == [False, True]
 
 
 @pytest.mark.parametrize(

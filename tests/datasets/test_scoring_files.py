@@ -3,10 +3,14 @@
 import datetime
 import decimal
 import gzip
+import hashlib
 import json
+import re
 import signal
+import struct
 import subprocess
 import sys
+import zlib
 from pathlib import Path
 
 import numpy as np
@@ -24,12 +28,15 @@ from support.scoring import (
     read_rows,
     runner,
     save_model,
+    save_tokenizer,
     write_rows,
 )
 
 from onnxseq.datasets import wiring
 from onnxseq.datasets.journal import Journal
 from onnxseq.datasets.read import lines, parquet
+from onnxseq.datasets.write import json_lines
+from onnxseq.files import stamp
 
 IDS = random_ids(40)
 ROWS = [{"n": n, "ids": ids} for n, ids in enumerate(IDS)]
@@ -210,7 +217,7 @@ def test_no_rows(run):
         ("data -o data/out.parquet", "inside the input data"),
         ("data -o link.parquet", "inside the input data"),
         ("data -o hard.parquet", "would replace the input"),
-        ("data -o .", "got a folder's"),
+        ("data -o .", "would replace the input data/a.parquet"),
         ("data -o out.csv", "the formats are"),
         ("data -o out.npz --skip-bad-rows", "no nulls"),
         ("data --column total=n", "already has a column n: name the output's with --column total="),
@@ -229,7 +236,7 @@ def test_no_rows(run):
         pytest.param(f"data -o {'n' * 300}", "too long", id="long name"),
         ("absent", "cannot read absent"),
         ("data -o out.jsonl.zst", "the formats are"),
-        ("table.csv --tokenizer m.onnx", "cannot read table.csv: the formats are"),
+        ("table.xlsx", "cannot read table.xlsx: the formats are"),
         ("data typed.jsonl", "typed.jsonl has a column token_type_ids, which the first rows lack"),
     ],
 )
@@ -240,7 +247,7 @@ def test_what_is_refused(arguments, message, run):
     Path("hard.parquet").hardlink_to("data/a.parquet")
     Path("short.parquet").write_bytes(Path("data/a.parquet").read_bytes()[:-9])
     Path("words.jsonl").write_text("some words\n")
-    Path("table.csv").write_text("n,text\n1,some words\n")
+    Path("table.xlsx").write_bytes(b"PK")
     write_rows("typed.jsonl", [{"ids": [1], "token_type_ids": [1]}])
     Path("cut.jsonl.gz").write_bytes(gzip.compress(b"[1]\n")[:-9])
     before = sorted(Path().rglob("*"))
@@ -322,7 +329,7 @@ def test_a_stopped_job_resumes_only_if_it_is_the_same(change, run):
 
 def test_two_jobs_do_not_share_an_output(run):
     write_rows("in.parquet", ROWS)
-    first = Journal("out.parquet", "another job")
+    first = Journal("out.parquet", ["another job"])
     before = first.path.read_bytes()
     assert "another job is writing" in run("m.onnx in.parquet -o out.parquet", 2).err
     assert first.path.read_bytes() == before
@@ -330,19 +337,68 @@ def test_two_jobs_do_not_share_an_output(run):
     run("m.onnx in.parquet -o out.parquet")
 
 
-@pytest.mark.slow
-def test_memory_does_not_grow_with_one_huge_row_group(run, rng):
+def test_a_job_that_the_first_release_began_resumes(run):
+    """The journal is spelled out as 0.1.0 wrote it, and its part ends within a chunk of today's."""
+    write_rows("in.jsonl", ROWS)
+    job = "m.onnx in.jsonl --backend portable"
+    done = run(job).out.splitlines(keepends=True)
+    flags = "columns={}, batch_steps=4096, tokenizer=None, max_tokens=None, pool=None"
+    files = f"[{stamp('m.onnx')}], 'portable', [{stamp('in.jsonl')}], [('JSON Lines', {{}})]"
+    facts = f"('0.1.0', None, {files}, Settings({flags}, normalize=False))"
+    records = [(hashlib.sha256(facts.encode()).hexdigest(), ""), ([11, 0, []], "".join(done[:11]))]
+    with Path(".out.jsonl.resume").open("wb") as journal:
+        for fact, rows in records:
+            text, content = json.dumps(fact).encode(), rows.encode()
+            header = struct.pack("<IQQ", zlib.crc32(text + content), len(text), len(content))
+            journal.write(header + text + content)
+    assert json.loads(run(f"{job} -o out.jsonl --json").out)["resumed_rows"] == 11
+    assert_scored("out.jsonl")
+
+
+@pytest.mark.parametrize("numbers", [1, 2, 7])
+def test_json_is_the_same_in_blocks_of_any_size(numbers, run, monkeypatch):
+    write_rows("in.jsonl", ROWS[:8])
+    whole = run("m.onnx in.jsonl").out
+    monkeypatch.setattr(json_lines, "_AT_A_TIME", numbers)
+    assert run("m.onnx in.jsonl").out == whole
+
+
+def peaks_of(*jobs):
+    """The most megabytes that one process has held, after each job."""
     code = """
 import re, sys
 from onnxseq.cli import main
-assert main(sys.argv[1:]) == 0
-print(re.search(r"VmHWM:\\s*(\\d+)", open("/proc/self/status").read())[1])
+for job in sys.argv[1:]:
+    assert main(["run", *job.split()]) == 0
+    print("peak", re.search(r"VmHWM:\\s*(\\d+)", open("/proc/self/status").read())[1])
 """
+    return np.int64(re.findall(r"peak (\d+)", run_python(code, *jobs))) / 1024
+
+
+@pytest.mark.slow
+def test_memory_for_a_long_pair_and_a_long_row(run):
+    save_tokenizer(most=512)
+    write_rows("short.jsonl", [{"text": "a", "text_pair": "b"}])
+    write_rows("pair.jsonl", [{"text": "a " * 8000, "text_pair": "b " * 8000}])
+    write_rows("long.jsonl", [{"ids": [7] * 250_000}])
+    wide = "g (int64[B, T] ids) => (float[B, T, 17] y) { y = Gather(wide, ids) }"
+    save_model(wide, "wide.onnx", wide=np.full((8, 17), 0.1, np.float32))
+    base, pair, as_lines, as_parquet = peaks_of(
+        "m.onnx short.jsonl --tokenizer t.json -o short.parquet",
+        "m.onnx pair.jsonl --tokenizer t.json -o pair.parquet",
+        "wide.onnx long.jsonl -o out.jsonl",
+        "wide.onnx long.jsonl -o out.parquet",
+    )
+    assert len(read_rows("pair.parquet")[0]["states"]) == 512 and pair - base < 20
+    assert as_lines - base < 7 * 17 and as_parquet - base < 12 * 17, "for a result of 17 MB"
+
+
+@pytest.mark.slow
+def test_memory_does_not_grow_with_one_huge_row_group(run, rng):
     peaks = []
     for rows in (100_000, 500_000):
         ids = pa.FixedSizeListArray.from_arrays(rng.integers(0, 20, rows * 10), 10)
         noise = pa.FixedSizeListArray.from_arrays(rng.random(rows * 50), 50)
         pq.write_table(pa.table({"ids": ids, "noise": noise}), "in.parquet", rows)
-        printed = run_python(code, "run", "m.onnx", "in.parquet", "-o", "out.parquet")
-        peaks.append(int(printed.split()[-1]) / 1024)
+        peaks += [*peaks_of("m.onnx in.parquet -o out.parquet")]
     assert np.diff(peaks) < 50, "MB more, for 160 MB more of input"

@@ -20,6 +20,7 @@ from support.scoring import (
     read_rows,
     runner,
     save_model,
+    save_tokenizer,
     write_rows,
 )
 
@@ -281,26 +282,7 @@ def test_threads_change_no_bit(run):
 
 @pytest.fixture
 def tokenizer(run):
-    """It pads and cuts, as those of sentence-transformers do."""
-    words = {word: number for number, word in enumerate(["?", "<", ">", "a", "b", "c", "é"])}
-    start, end = ({"SpecialToken": {"id": mark, "type_id": 0}} for mark in "<>")
-    first, second = ({"Sequence": {"id": name, "type_id": n}} for n, name in enumerate("AB"))
-    padding = {"strategy": {"Fixed": 12}, "direction": "Right", "pad_to_multiple_of": None}
-    made = {  # Spelled out, since each version of tokenizers builds one in its own way.
-        "version": "1.0",
-        "added_tokens": [],
-        "model": {"type": "WordLevel", "vocab": words, "unk_token": "?"},
-        "pre_tokenizer": {"type": "WhitespaceSplit"},
-        "post_processor": {
-            "type": "TemplateProcessing",
-            "single": [start, first, end],
-            "pair": [start, first, end, second],
-            "special_tokens": {m: {"id": m, "ids": [words[m]], "tokens": [m]} for m in "<>"},
-        },
-        "padding": padding | {"pad_id": 0, "pad_type_id": 0, "pad_token": "?"},
-        "truncation": {"max_length": 6, "strategy": "LongestFirst", "stride": 0},
-    }
-    Path("t.json").write_text(json.dumps(made))
+    save_tokenizer()
     save_model(PADDED)
 
 

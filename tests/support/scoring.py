@@ -33,6 +33,29 @@ def save_model(text, path="m.onnx", **weights):
     onnx.save(parse(text, **({"table": TABLE} if "table" in text else {}), **weights), path)
 
 
+def save_tokenizer(most=6, strategy="LongestFirst"):
+    """It pads and cuts, as those of sentence-transformers do."""
+    words = {word: number for number, word in enumerate(["?", "<", ">", "a", "b", "c", "é"])}
+    start, end = ({"SpecialToken": {"id": mark, "type_id": 0}} for mark in "<>")
+    first, second = ({"Sequence": {"id": name, "type_id": n}} for n, name in enumerate("AB"))
+    padding = {"strategy": {"Fixed": 12}, "direction": "Right", "pad_to_multiple_of": None}
+    made = {  # Spelled out, since each version of tokenizers builds one in its own way.
+        "version": "1.0",
+        "added_tokens": [],
+        "model": {"type": "WordLevel", "vocab": words, "unk_token": "?"},
+        "pre_tokenizer": {"type": "WhitespaceSplit"},
+        "post_processor": {
+            "type": "TemplateProcessing",
+            "single": [start, first, end],
+            "pair": [start, first, end, second],
+            "special_tokens": {m: {"id": m, "ids": [words[m]], "tokens": [m]} for m in "<>"},
+        },
+        "padding": padding | {"pad_id": 0, "pad_type_id": 0, "pad_token": "?"},
+        "truncation": most and {"max_length": most, "strategy": strategy, "stride": 0},
+    }
+    Path("t.json").write_text(json.dumps(made))
+
+
 def write_rows(path, rows, **options):
     Path(path).parent.mkdir(parents=True, exist_ok=True)
     if str(path).endswith(".parquet"):
@@ -42,6 +65,8 @@ def write_rows(path, rows, **options):
 
 
 def read_rows(path):
+    if Path(path).is_dir():
+        return [row for part in sorted(Path(path).glob("part-*")) for row in read_rows(part)]
     if str(path).endswith(".parquet"):
         return pq.read_table(path).to_pylist()
     return [json.loads(line) for line in Path(path).read_text().splitlines()]

@@ -11,6 +11,7 @@ from onnxseq.batching.cells import Cells, Faults, Shape
 
 MOST_ROWS = 4096
 MOST_BYTES = 16 * 2**20  # unless one row has more
+SOME_TEXTS = 64
 
 
 class BadRow(NamedTuple):
@@ -27,6 +28,7 @@ class BadRow(NamedTuple):
 
 class Chunk(Protocol):
     path: str
+    blank: int  # lines that were left out
 
     def __len__(self) -> int: ...
     def __getitem__(self, rows: slice) -> Chunk: ...
@@ -38,6 +40,9 @@ class Chunk(Protocol):
         """Roughly how many numbers these columns hold."""
 
     def names(self) -> list[str]: ...
+
+    def texts(self, column: str) -> list[str]:
+        """A few of the column's values, if it holds text."""
 
     def has_bare_rows(self) -> bool:
         """Whether some row is a value by itself, not an object."""

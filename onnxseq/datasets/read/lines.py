@@ -2,32 +2,30 @@
 
 from __future__ import annotations
 
-import codecs
-import gzip
-import io
 import json
-import sys
-import zlib
+import re
 from collections import Counter
 from collections.abc import Collection, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import chain
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from onnxseq.arrow_lists import Unnested, import_arrow
 from onnxseq.batching.cells import Cells, Faults, Shape, as_type, assemble, show
-from onnxseq.datasets.read.chunks import MOST_BYTES, MOST_ROWS, BadRow
+from onnxseq.datasets.places import Place
+from onnxseq.datasets.read.chunks import MOST_BYTES, MOST_ROWS, SOME_TEXTS, BadRow
+from onnxseq.datasets.read.text_files import check_encoding, name_of, numbered_lines
 from onnxseq.errors import Error
 
-MAX_LINE = 2**28  # characters
 MAX_DEPTH = 32  # of the values that are written to Parquet
 TEXT = "text"  # the column that a line of plain text becomes
 
+_HEADER = re.compile(r'("?\w+"?)?([\t,;]"?\w+"?)+')
+_USUAL_COLUMNS = {"id", "label", "sentence", "sentence1", "query", "question", "title"}
+_CONVERT = "convert it with jq -c '.[]', or in pandas with to_json(orient='records', lines=True)"
 _KINDS = {
     bool: "true or false",
     int: "a number",
@@ -38,29 +36,45 @@ _KINDS = {
 }
 
 
-def read_lines(path: str, plain: bool | None, constants: Mapping[str, Any]) -> Iterator[Lines]:
+def read_lines(
+    place: Place, encoding: str | None, plain: bool | None, constants: Mapping[str, Any]
+) -> Iterator[Lines]:
     """Chunks of the lines that are not blank. If `plain` is None, the first line decides."""
-    name = "standard input" if path == "-" else path
-    lines: list[str] = []
-    numbers: list[int] = []
-    size = 0
-    with _open_text(path) as file:
-        for number, line in enumerate(iter(lambda: file.readline(MAX_LINE), ""), 1):
-            if len(line) == MAX_LINE:
-                raise Error(f"{name}, line {number}: a line may have {MAX_LINE:,} characters")
-            line = line.lstrip("\ufeff").rstrip("\n")  # Joined files have several marks.
-            if not line or line.isspace():
-                continue
-            if plain is None:
-                plain = not line.lstrip().startswith("{")
-            lines.append(line)
-            numbers.append(number)
-            size += len(line)
-            if len(lines) == MOST_ROWS or size > MOST_BYTES:
-                yield Lines(name, lines, numbers, plain, constants)
-                lines, numbers, size = [], [], 0
-    if lines:
-        yield Lines(name, lines, numbers, bool(plain), constants)
+    chunk, size, is_first = Lines(name_of(place), [], [], bool(plain), constants), 0, True
+    for number, line in numbered_lines(place, encoding):
+        if not line or line.isspace():
+            chunk.blank += 1
+            continue
+        if is_first:
+            chunk.plain = not line.lstrip().startswith("{") if plain is None else plain
+            _refuse_other_formats(chunk, line.strip())
+            is_first = False
+        if len(chunk.lines) == MOST_ROWS or size > MOST_BYTES:
+            yield chunk
+            chunk, size = replace(chunk, lines=[], numbers=[], blank=0), 0
+        chunk.lines.append(line.rstrip("\n"))
+        chunk.numbers.append(number)
+        size += len(line)
+    if chunk.lines or chunk.blank:
+        yield chunk
+
+
+def _refuse_other_formats(chunk: Lines, first: str) -> None:
+    """Each would be scored without complaint, or fail for a cause that misleads."""
+    if re.match(r'\[\s*\{\s*"', first) or (first == "[" and not chunk.plain):
+        raise Error(
+            f"{chunk.path} holds one JSON array, and JSON Lines has an object on each line: "
+            + _CONVERT
+        )
+    if chunk.plain and re.fullmatch(r'\{\s*"[^"]*"\s*:.*\}', first):
+        raise Error(f"{chunk.path} holds JSON Lines, not plain text: end its name in .jsonl")
+    if chunk.plain and _HEADER.fullmatch(first[:1000]):
+        names = re.findall(r"\w+", first.lower())
+        if TEXT in names or ("\t" in first and _USUAL_COLUMNS.intersection(names)):
+            raise Error(
+                f"{chunk.path} starts with a table's header, so it is not plain text: "
+                "end its name in .tsv or .csv"
+            )
 
 
 @dataclass
@@ -72,14 +86,23 @@ class Lines:
     numbers: list[int]
     plain: bool = False
     constants: Mapping[str, Any] = field(default_factory=dict)  # columns that folders name
+    blank: int = 0
 
     def __len__(self) -> int:
         return len(self.lines)
 
     def __getitem__(self, rows: slice) -> Lines:
-        return replace(self, lines=self.lines[rows], numbers=self.numbers[rows])
+        blank = 0 if rows.start else self.blank
+        return replace(self, lines=self.lines[rows], numbers=self.numbers[rows], blank=blank)
 
     def bad_row(self, row: int, column: str | None, problem: str) -> BadRow:
+        if (
+            column
+            and self.numbers == [1]
+            and re.match(r'\[\s*["[]', self.lines[0])
+            and not self.plain
+        ):
+            problem += f". If the file holds one JSON array of all rows: {_CONVERT}"
         return BadRow(self.path, "line", self.numbers[row], column, problem)
 
     def size(self, columns: Collection[str]) -> int:
@@ -87,21 +110,30 @@ class Lines:
 
     @cached_property
     def _parsed(self) -> tuple[list[Any], Faults]:
+        rows, faults = self._parse()
+        for row in rows if self.constants else ():
+            for name, value in self.constants.items() if type(row) is dict else ():
+                row.setdefault(name, value)
+        return rows, faults
+
+    def _parse(self) -> tuple[list[Any], Faults]:
+        """An unreadable row is None."""
         rows: list[Any] = []
         faults = {}
         for index, line in enumerate(self.lines):
             try:
-                row = _parse(line, self.plain)
+                rows.append(_parse(line, self.plain))
             except ValueError as error:
-                row, faults[index] = None, str(error)
-            for name, value in self.constants.items() if type(row) is dict else ():
-                row.setdefault(name, value)
-            rows.append(row)
+                rows.append(None)
+                faults[index] = str(error)
         return rows, faults
 
     def names(self) -> list[str]:
         objects = (row for row in self._parsed[0] if type(row) is dict)
         return list(dict.fromkeys(chain(chain.from_iterable(objects), self.constants)))
+
+    def texts(self, column: str) -> list[str]:
+        return [value for value in self.values(column, False)[:SOME_TEXTS] if type(value) is str]
 
     def has_bare_rows(self) -> bool:
         return any(row is not None and type(row) is not dict for row in self._parsed[0])
@@ -113,9 +145,13 @@ class Lines:
         rows = self._parsed[0]
         return [row.get(column) if type(row) is dict else row if bare else None for row in rows]
 
+    def numeric_values(self, column: str, bare: bool, faults: Faults) -> list[Any]:
+        """The same, where numbers or lists are wanted."""
+        return self.values(column, bare)
+
     def depth(self, column: str, bare: bool) -> int | None:
         depths: Counter[int] = Counter()
-        for value in self.values(column, bare):
+        for value in self.numeric_values(column, bare, {}):
             depth = 0
             while type(value) is list and value:
                 value, depth = value[0], depth + 1
@@ -126,13 +162,15 @@ class Lines:
     def cells(
         self, column: str, bare: bool, shape: Shape, dtype: np.dtype, faults: Faults
     ) -> Cells:
-        items = self.values(column, bare)
+        is_text = dtype.kind == "O" and not shape
+        items = self.values(column, bare) if is_text else self.numeric_values(column, bare, faults)
         for row in [row for row, item in enumerate(items) if item is None]:
             line = self._parsed[0][row]
-            faults[row] = (
+            faults.setdefault(
+                row,
                 f"is missing or null. The line has: {', '.join(line) or 'no keys'}"
                 if type(line) is dict
-                else "expected an object with a key for each input"
+                else "expected an object with a key for each input",
             )
         nested = Unnested([], np.empty(0), {})
 
@@ -169,7 +207,7 @@ class Lines:
             elif self.constants:
                 own = _DECODE(line)
                 added = _ENCODE({k: v for k, v in self.constants.items() if k not in own})
-                objects.append(join_objects(line.strip(), added[1:-1]))
+                objects.append(_with_members(line.strip(), added[1:-1]))
             else:
                 objects.append(line.strip())
         return objects
@@ -194,7 +232,7 @@ class Lines:
         return pa.table(columns)
 
 
-def join_objects(text: str, members: str) -> str:
+def _with_members(text: str, members: str) -> str:
     """The JSON object `text`, with more members."""
     body = text[:-1].rstrip()
     return f"{body}{', ' if members and body != '{' else ''}{members}}}"
@@ -211,12 +249,7 @@ _ENCODE = json.JSONEncoder(ensure_ascii=False).encode
 
 
 def _parse(line: str, plain: bool) -> Any:
-    try:
-        line.isascii() or line.encode()
-    except UnicodeError:
-        raise ValueError("is not UTF-8: save the file as UTF-8") from None
-    if "\0" in line:
-        raise ValueError("has a NUL character: save the file as UTF-8")
+    check_encoding(line)
     if plain:
         return {TEXT: line}
     try:
@@ -274,24 +307,3 @@ def _arrow_array(pa: Any, values: list[Any]) -> Any:
                     members.setdefault(key, []).append(member)
             pending += [(member, depth + 1) for member in members.values()]
     return pa.array(values)
-
-
-@contextmanager
-def _open_text(path: str) -> Iterator[io.TextIOWrapper]:
-    """UTF-8 or, as Windows tools write it, UTF-16, either of them perhaps gzipped."""
-    try:
-        with ExitStack() as stack:
-            raw: Any = (
-                sys.stdin.buffer if path == "-" else stack.enter_context(Path(path).open("rb"))
-            )
-            if raw.peek(2)[:2] == b"\x1f\x8b":
-                raw = gzip.GzipFile(fileobj=raw)
-            if (start := raw.peek(4)[:4]) == b"PAR1":
-                raise Error(f"cannot read {path}: Parquet cannot come gzipped or through a pipe")
-            wide = start[:2] in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
-            # Bytes that are not UTF-8 are let through, so that their line can be named.
-            yield io.TextIOWrapper(raw, "utf-16" if wide else "utf-8-sig", "surrogateescape")
-    except OSError as error:
-        raise Error(f"cannot read {path}: {error.strerror or error}") from None
-    except (UnicodeError, EOFError, zlib.error) as error:
-        raise Error(f"cannot read {path}: {error}") from None

@@ -1,49 +1,38 @@
-"""Reading Parquet, a few pages at a time."""
+"""Rows from Parquet, a few pages at a time."""
 
 from __future__ import annotations
 
 import base64
 import json
 from collections.abc import Collection, Iterator, Mapping
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from onnxseq.arrow_lists import Unnested, import_arrow, unnest
 from onnxseq.batching.cells import Cells, Faults, Shape, as_type, assemble, show
-from onnxseq.datasets.read.chunks import MOST_BYTES, MOST_ROWS, BadRow
+from onnxseq.datasets.places import Place
+from onnxseq.datasets.read.chunks import MOST_BYTES, MOST_ROWS, SOME_TEXTS, BadRow
+from onnxseq.datasets.read.parquet_files import decoded_bytes, read_tables
 from onnxseq.errors import Error, InputError
-from onnxseq.extras import require
+
+_BINARY = ("binary", "large_binary", "binary_view")
 
 
-def import_parquet() -> Any:
-    return require("pyarrow.parquet", "arrow", "Parquet")
-
-
-def count_rows(path: str) -> int:
-    with _open(path) as file:
-        return file.metadata.num_rows
-
-
-def read_parquet(path: str, constants: Mapping[str, Any]) -> Iterator[Rows]:
+def read_parquet(
+    place: Place, constants: Mapping[str, Any], groups: range | None
+) -> Iterator[Rows]:
     """Chunks of the file. One without rows gives an empty chunk, which still has its columns."""
     pa = import_arrow("Parquet")
-    with _open(path) as file:
-        schema = file.schema_arrow
-        if len(set(schema.names)) != len(schema.names):
-            raise Error(f"{path} has two columns of one name: {', '.join(schema.names)}")
-        first, metadata = 0, retyped(schema.metadata, constants.keys() - set(schema.names))
-        for batches in _batches(file):
-            table = pa.Table.from_batches(batches, schema)
-            for name, value in constants.items():
-                if name not in schema.names:
-                    column = pa.repeat(pa.scalar(value, pa.string()), len(table))
-                    table = table.append_column(name, column)
-            yield Rows(path, table.replace_schema_metadata(metadata), first)
-            first += len(table)
+    for first, table in read_tables(place, groups, MOST_ROWS, MOST_BYTES):
+        added = [name for name in constants if name not in table.column_names]
+        for name in added:
+            column = pa.repeat(pa.scalar(constants[name], pa.string()), len(table))
+            table = table.append_column(name, column)
+        metadata = retyped(table.schema.metadata, added)
+        yield Rows(place.shown, table.replace_schema_metadata(metadata), first)
 
 
 @dataclass
@@ -51,6 +40,7 @@ class Rows:
     path: str
     table: Any
     first: int
+    blank: int = 0
 
     def __len__(self) -> int:
         return len(self.table)
@@ -66,10 +56,18 @@ class Rows:
         return BadRow(self.path, "row", self.first + row, column, problem)
 
     def size(self, columns: Collection[str]) -> int:
-        return sum(self.table[name].nbytes for name in self.names() if name in columns) // 4
+        return sum(decoded_bytes(self.table[name]) for name in self.names() if name in columns) // 4
 
     def names(self) -> list[str]:
         return self.table.column_names
+
+    def texts(self, column: str) -> list[str]:
+        some = self[:SOME_TEXTS]
+        try:
+            nested = some._unnest(column, {})
+        except InputError:
+            return []
+        return [] if nested.levels else [x for x in nested.leaves.tolist() if type(x) is str]
 
     def has_bare_rows(self) -> bool:
         return False
@@ -78,12 +76,12 @@ class Rows:
         return {}
 
     def depth(self, column: str, bare: bool) -> int | None:
-        return len(self._unnest(column).levels)
+        return len(self._unnest(column, {}).levels)
 
     def cells(
         self, column: str, bare: bool, shape: Shape, dtype: np.dtype, faults: Faults
     ) -> Cells:
-        nested = self._unnest(column)
+        nested = self._unnest(column, faults)
         is_text = nested.leaves.dtype.kind == "O"
         # A column of nothing but nulls and empty lists is written without a type.
         if len(nested.leaves) == len(nested.nulls.get(len(nested.levels), ())):
@@ -100,13 +98,13 @@ class Rows:
             )
         return as_type(assemble(nested, len(self), shape, faults), dtype, faults)
 
-    def _unnest(self, column: str) -> Unnested:
+    def _unnest(self, column: str, faults: Faults) -> Unnested:
         if column not in self.names():
             raise InputError(
                 f"{self.path} lacks column {column}. It has: {', '.join(self.names())}"
             )
         try:
-            return unnest(self.table[column])
+            return unnest(_decoded(self.table[column], faults))
         except (InputError, UnicodeError) as error:
             raise InputError(f"{self.path}, column {column}: {error}") from None
 
@@ -170,36 +168,15 @@ def _as_text(value: Any) -> str:
     return base64.b64encode(value).decode() if isinstance(value, bytes) else str(value)
 
 
-def _batches(file: Any) -> Iterator[list[Any]]:
-    """Huge row groups are cut, and tiny ones are joined."""
-    pending: list[Any] = []
-    rows = size = 0
-    for index in range(file.num_row_groups):
-        group = file.metadata.row_group(index)
-        most = min(MOST_ROWS, 1 + MOST_BYTES * group.num_rows // (1 + group.total_byte_size))
-        for batch in file.iter_batches(most, [index], use_threads=False):
-            if pending and (rows + len(batch) > MOST_ROWS or size + batch.nbytes > MOST_BYTES):
-                yield pending
-                pending, rows, size = [], 0, 0
-            pending.append(batch)
-            rows, size = rows + len(batch), size + batch.nbytes
-    yield pending
-
-
-@contextmanager
-def _open(path: str) -> Iterator[Any]:
-    pa, parquet = import_arrow("Parquet"), import_parquet()
-    try:
-        # pyarrow gets a file, since it would take some paths for addresses.
-        with Path(path).open("rb") as file:
-            # Spark's timestamps are in microseconds, and as nanoseconds the year 9999 overflows.
-            yield parquet.ParquetFile(
-                file,
-                buffer_size=2**20,
-                pre_buffer=False,
-                coerce_int96_timestamp_unit="us",
-                page_checksum_verification=True,
-            )
-    except (OSError, pa.ArrowException, UnicodeError) as error:
-        cause = getattr(error, "strerror", None) or " ".join(str(error).split())
-        raise Error(f"cannot read {path} as Parquet: {cause}") from None
+def _decoded(column: Any, faults: Faults) -> Any:
+    """Hive and Impala store text as bytes."""
+    pa, kind = import_arrow(), column.type
+    if str(kind.value_type if pa.types.is_dictionary(kind) else kind) not in _BINARY:
+        return column
+    texts = column.to_pylist()
+    for row, content in enumerate(texts):
+        try:
+            texts[row] = None if content is None else content.decode()
+        except UnicodeError:
+            texts[row], faults[row] = "", "is not UTF-8"
+    return pa.array(texts, pa.large_string())

@@ -8,7 +8,7 @@ from typing import BinaryIO
 
 import numpy as np
 
-from onnxseq.datasets.write.scored import Replay, Scored
+from onnxseq.datasets.write.scored import Records, Replay, Scored
 from onnxseq.errors import Error
 from onnxseq.files import write_arrays
 from onnxseq.model.signature import LENGTHS_SUFFIX
@@ -18,6 +18,12 @@ class Npz:
     def encode(self, scored: Scored) -> bytes:
         arrays = {}
         for name, cells in scored.results.items():
+            if isinstance(cells, Records):
+                if cells.in_lists:
+                    raise _varies(name)
+                numbers = np.array([list(row.values()) for row in cells.rows], np.float32)
+                arrays[name] = numbers.reshape(-1, len(cells.types))
+                continue
             values, shapes = cells.values, cells.shapes
             if len(np.unique(shapes[:, 1:], axis=0)) > 1:
                 raise _varies(name)

@@ -3,14 +3,18 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from functools import reduce
 from itertools import chain
 from typing import Any, BinaryIO
 
 import numpy as np
 
 from onnxseq.arrow_lists import from_numpy, import_arrow
-from onnxseq.datasets.read.parquet import from_stream, import_parquet, retyped, to_stream
-from onnxseq.datasets.write.scored import Replay, Scored
+from onnxseq.batching.cells import Cells
+from onnxseq.datasets.read.parquet import from_stream, retyped, to_stream
+from onnxseq.datasets.read.parquet_files import import_parquet
+from onnxseq.datasets.write.scored import Records, Replay, Scored
 from onnxseq.errors import Error
 
 _GROUP_BYTES = 16 * 2**20
@@ -31,10 +35,7 @@ class Parquet:
         table = scored.chunk.as_table(set(np.flatnonzero(bad).tolist()))
         fields, columns = list(table.schema), table.columns
         for name, cells in scored.results.items():
-            # Many versions of pyarrow neither write nor read a null in place of a fixed-size list.
-            if self._with_nulls and cells.values.ndim > 1:
-                cells = cells.flatten_to(1)
-            column = from_numpy(cells.values, cells.levels())
+            column = self._column(cells)
             if bad.any():
                 column = column.take(pa.array(np.cumsum(~bad) - 1, mask=bad))
             fields.append(pa.field(name, column.type))
@@ -42,32 +43,67 @@ class Parquet:
         metadata = (table.schema.metadata or {}) | {_RESULTS: str(len(scored.results))}
         return to_stream(pa.Table.from_arrays(columns, schema=pa.schema(fields, metadata)))
 
-    def write(self, file: BinaryIO, parts: Iterable[bytes], replay: Replay) -> None:
+    def _column(self, cells: Cells | Records) -> Any:
+        if isinstance(cells, Records):
+            pa = import_arrow()
+            kind = pa.struct({key: pa.type_for_alias(name) for key, name in cells.types.items()})
+            return pa.array(cells.rows, pa.list_(kind) if cells.in_lists else kind)
+        # Many versions of pyarrow neither write nor read a null in place of a fixed-size list.
+        if self._with_nulls and cells.values.ndim > 1:
+            cells = cells.flatten_to(1)
+        return from_numpy(cells.values, cells.levels())
+
+    def write(self, file: BinaryIO, parts: Iterable[bytes], replay: Replay) -> bytes:
         """Writes as the parts come. If a later one widens the schema, all are written again."""
-        pa, tables = import_arrow(), map(from_stream, parts)
+        tables = map(from_stream, parts)
         first = next(tables)
-        wider = []
+        schema, wider = first.schema, []
 
         def while_they_fit() -> Iterator[Any]:
             for table in tables:
-                if not (schema := _unify(first.schema, table.schema)).equals(first.schema):
-                    wider.append(schema)
+                if not (both := _unify(schema, table.schema)).equals(schema):
+                    wider.append(both)
                     return
                 yield table
 
-        try:
-            _write(file, first.schema, chain([first], while_they_fit()))
+        with _in_one_schema():
+            _write(file, schema, chain([first], while_they_fit()))
             if wider:
-                schema = wider[0]
-                for table in tables:
-                    schema = _unify(schema, table.schema)
+                schema = reduce(_unify, (table.schema for table in tables), wider[0])
                 file.seek(0)
                 file.truncate()
                 _write(file, schema, map(from_stream, replay()))
-        except (pa.ArrowInvalid, pa.ArrowTypeError, pa.ArrowNotImplementedError) as error:
-            raise Error(
-                f"the rows do not fit one Parquet schema ({error}). Write JSON Lines instead"
-            ) from None
+        return schema.serialize().to_pybytes()
+
+
+def common_schema(schemas: Iterable[bytes]) -> tuple[bytes, set[bytes]]:
+    """One for all these files of a folder, and those of `schemas` that differ from it."""
+    known = {content: _schema(content) for content in dict.fromkeys(schemas)}
+    with _in_one_schema():
+        common = reduce(_unify, known.values())
+    others = {content for content, schema in known.items() if not schema.equals(common)}
+    return common.serialize().to_pybytes(), others
+
+
+def write_again(file: BinaryIO, tables: Iterable[Any], schema: bytes) -> None:
+    with _in_one_schema():
+        _write(file, _schema(schema), tables)
+
+
+def _schema(content: bytes) -> Any:
+    pa = import_arrow()
+    return pa.ipc.read_schema(pa.py_buffer(content))
+
+
+@contextmanager
+def _in_one_schema() -> Iterator[None]:
+    pa = import_arrow()
+    try:
+        yield
+    except (pa.ArrowInvalid, pa.ArrowTypeError, pa.ArrowNotImplementedError) as error:
+        raise Error(
+            f"the rows do not fit one Parquet schema ({error}). Write JSON Lines instead"
+        ) from None
 
 
 def _unify(schema: Any, other: Any) -> Any:
@@ -75,8 +111,13 @@ def _unify(schema: Any, other: Any) -> Any:
     if schema.equals(other):
         return schema
     pa = import_arrow()
-    both = [_without_dictionaries(schema, other), _without_dictionaries(other, schema)]
+    both = [_plain_beside(schema, other), _plain_beside(other, schema)]
     merged = pa.unify_schemas(both, promote_options="permissive")
+    for field in (*schema, *other):  # Arrow makes floats of both, and that cast is never refused.
+        if _decimals(field.type) > _decimals(kind := merged.field(field.name).type):
+            raise pa.ArrowTypeError(
+                f"column {field.name} is {field.type}, which {kind} would round"
+            )
     shared, results = set(schema.names) & set(other.names), _results(schema)
     fields = [field if field.name in shared else field.with_nullable(True) for field in merged]
     changed = [field.name for field in schema if field.type != merged.field(field.name).type]
@@ -84,12 +125,32 @@ def _unify(schema: Any, other: Any) -> Any:
     return pa.schema(sorted(fields, key=lambda f: f.name in results), metadata)
 
 
-def _without_dictionaries(schema: Any, other: Any) -> Any:
-    """Where one file has categories and another has plain values."""
-    pa, plain = import_arrow(), {field.name for field in other if not _is_coded(field)}
-    return pa.schema(
-        f.with_type(f.type.value_type) if _is_coded(f) and f.name in plain else f for f in schema
-    )
+def _plain_beside(schema: Any, other: Any) -> Any:
+    """Where one file has categories or views, and another holds the same values otherwise."""
+    fields = []
+    for field in schema:
+        theirs = other.field(field.name) if field.name in other.names else field
+        if _is_coded(field) and not _is_coded(theirs):
+            field = field.with_type(field.type.value_type)
+        fields.append(field if field.type == theirs.type else _without_views(field))
+    return import_arrow().schema(fields)
+
+
+def _without_views(field: Any) -> Any:
+    pa, kind = import_arrow(), field.type
+    if pa.types.is_struct(kind):
+        kind = pa.struct([_without_views(member) for member in kind])
+    elif pa.types.is_list(kind) or pa.types.is_list_view(kind):
+        kind = pa.list_(_without_views(kind.value_field))
+    elif pa.types.is_large_list(kind) or pa.types.is_large_list_view(kind):
+        kind = pa.large_list(_without_views(kind.value_field))
+    plain = {pa.string_view(): pa.string(), pa.binary_view(): pa.binary()}
+    return field.with_type(next((new for old, new in plain.items() if old == kind), kind))
+
+
+def _decimals(kind: Any) -> int:
+    inner = (_decimals(kind.field(index).type) for index in range(kind.num_fields))
+    return import_arrow().types.is_decimal(kind) + sum(inner)
 
 
 def _is_coded(field: Any) -> bool:

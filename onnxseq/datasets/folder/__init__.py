@@ -1,0 +1,1 @@
+"""A folder as the output: workers read and write their own parts, and the job only counts."""
