@@ -1,12 +1,14 @@
 """`onnxseq run` on a Parquet file against `Session` on batches in memory; its memory; and Ray.
 
-The command's time is that of a whole process, from start-up to the file on disk.
+The command's time is that of a whole process, from start-up to the file on disk. Workers are
+compared after start-up, by the times at which their parts appear.
 """
 
 from __future__ import annotations
 
 import argparse
 import os
+import shutil
 import subprocess
 import sys
 import tempfile
@@ -14,6 +16,7 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from itertools import product
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -23,28 +26,37 @@ from workload import SENTENCES_OF_LENGTH
 import onnxseq
 from onnxseq import Ragged, nn
 
-WORDS = 5000
+WORDS, ROUNDS = 5000, 2
 CORES = len(os.sched_getaffinity(0))
 # A child's ru_maxrss starts from its parent's, so the command reports its own peak.
 COMMAND = """
-import re, sys
+import re, sys, time
 from onnxseq.cli import main
 status = main(sys.argv[1:])
-print(re.search(r"VmHWM:\\s*(\\d+)", open("/proc/self/status").read())[1])
+print(time.process_time(), re.search(r"VmHWM:\\s*(\\d+)", open("/proc/self/status").read())[1])
 sys.exit(status)
 """
 
 
+class Cost(NamedTuple):
+    seconds: float
+    megabytes: float
+    own_seconds: float  # of processor time, without Ray's processes
+
+
 def measure(quick: bool = False) -> tuple[list[str], list[list[str]]]:
-    count = 20_000 if quick else 1_000_000
+    count = 100_000 if quick else 1_000_000
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
-        layers = nn.Embedding(WORDS, 128), nn.LSTM(128, 128, bidirectional=True), nn.Linear(256, 17)
-        net = nn.VariableLength(nn.Sequential(*layers))
-        onnxseq.export(net, ([[1, 2], [3]],), folder / "model.onnx")
+        save_tagger(folder / "model.onnx")
         table = sentences(count)
-        rows = one_process(folder, table) + on_ray(folder, table[: count // 4], quick)
+        rows = one_process(folder, table) + on_ray(folder, table[:160_000])
     return ["Case", "Sequences", "Seconds", "Sequences/s", "Peak MB", "Ratio"], rows
+
+
+def save_tagger(path: Path) -> None:
+    layers = nn.Embedding(WORDS, 128), nn.LSTM(128, 128, bidirectional=True), nn.Linear(256, 17)
+    onnxseq.export(nn.VariableLength(nn.Sequential(*layers)), ([[1, 2], [3]],), path)
 
 
 def sentences(count: int) -> pa.Table:
@@ -61,10 +73,11 @@ def one_process(folder: Path, table: pa.Table) -> list[list[str]]:
     # A share before the command and one after it, so that a drift in the machine hits both.
     share = count // 5
     session = in_memory(folder, table[:share], size, callers)
-    seconds, peak = command(folder, table, "--threads", CORES)
+    seconds, peak, _ = command(folder, table, "out.parquet", "--threads", CORES)
     session += in_memory(folder, table[-share:], size, callers)
-    check(folder, table)
-    small_seconds, small_peak = command(folder, table[: count // 10], "--threads", CORES)
+    check(folder, "out.parquet", table)
+    tenth = table[: count // 10]
+    small_seconds, small_peak, _ = command(folder, tenth, "out.parquet", "--threads", CORES)
     ratio = (count / seconds) / (2 * share / session)
     best = f"batches of {size}, {callers} caller(s) on {CORES // callers} thread(s) each"
     return [
@@ -80,23 +93,58 @@ def one_process(folder: Path, table: pa.Table) -> list[list[str]]:
     ]
 
 
-def on_ray(folder: Path, table: pa.Table, quick: bool) -> list[list[str]]:
-    def run(rows: pa.Table, workers: int) -> float:
-        seconds, _ = command(folder, rows, "--ray", "--workers", workers, "--threads", 1)
-        check(folder, rows)
-        return seconds
-
-    one, two = run(table, 1), run(table, 2)
-    rows = [
-        row("Ray, 1 worker", len(table), one),
-        row("Ray, 2 workers", len(table), two, ratio=f"{one / two:.2f}x of 1 worker"),
+def on_ray(folder: Path, table: pa.Table) -> list[list[str]]:
+    """The four cases take turns, and each counts at its best."""
+    rounds = []
+    for _ in range(ROUNDS):
+        alone, (one, _) = apart(folder, table, 1), with_workers(folder, table, 1)
+        (two, large), both = with_workers(folder, table, 2), apart(folder, table, 2)
+        rounds.append((alone, both, one, two))
+    count, (alone, both, one, two) = len(table), np.max(rounds, axis=0)
+    _, small = with_workers(folder, table[: count // 5], 2)
+    driver = f"the driver computes for {large.own_seconds:.1f} s"
+    return [
+        row("1 process on 1 core, after start-up", count, count / alone),
+        row("2 such processes", count, count / both, ratio=f"{both / alone:.2f}x of 1 process"),
+        row("Ray, 1 worker, after start-up", count, count / one),
+        row("Ray, 2 workers", count, count / two, ratio=f"{two / one:.2f}x of 1 worker"),
+        row("Ray, 2 workers, with start-up", count, large.seconds, large.megabytes, driver),
+        row(
+            "The same, a fifth of the rows",
+            count // 5,
+            small.seconds,
+            small.megabytes,
+            f"the driver computes for {small.own_seconds:.1f} s",
+        ),
     ]
-    if not quick:
-        idle = [run(table[:1], workers) for workers in (1, 2)]
-        one, two = one - idle[0], two - idle[1]
-        case = f"Ray, 2 workers, less the {idle[1]:.0f} s that one row takes"
-        rows.append(row(case, len(table), two, ratio=f"{one / two:.2f}x of 1 worker, likewise"))
-    return rows
+
+
+def with_workers(folder: Path, table: pa.Table, workers: int) -> tuple[float, Cost]:
+    cost = command(folder, table, "ray/", "--ray", "--workers", workers, "--threads", 1)
+    check(folder, "ray/", table)
+    return steady_rate(folder, "ray/"), cost
+
+
+def apart(folder: Path, table: pa.Table, processes: int) -> float:
+    """Each has a core, and its share of the rows."""
+    share, outputs = len(table) // processes, [f"apart-{index}/" for index in range(processes)]
+
+    def work(index: int) -> None:
+        os.sched_setaffinity(0, [sorted(os.sched_getaffinity(0))[index % CORES]])
+        command(folder, table.slice(index * share, share), outputs[index], "--threads", 1)
+
+    with ThreadPoolExecutor(processes) as pool:
+        list(pool.map(work, range(processes)))
+    return steady_rate(folder, *outputs)
+
+
+def steady_rate(folder: Path, *outputs: str) -> float:
+    """Rows a second, from when all workers have started until the first runs out of parts."""
+    parts = [part for output in outputs for part in (folder / output).glob("part-*")]
+    written = sorted((part.stat().st_mtime, pq.read_metadata(part).num_rows) for part in parts)
+    times, rows = np.array(written).T
+    middle = slice(len(parts) // 6, -2)
+    return np.polyfit(times[middle] - times[0], np.cumsum(rows)[middle], 1)[0]
 
 
 def in_memory(folder: Path, table: pa.Table, size: int, callers: int) -> float:
@@ -114,20 +162,22 @@ def in_memory(folder: Path, table: pa.Table, size: int, callers: int) -> float:
     return time.perf_counter() - start
 
 
-def command(folder: Path, table: pa.Table, *flags: object) -> tuple[float, float]:
-    """Seconds, and peak megabytes."""
-    pq.write_table(table, folder / "in.parquet")
-    (folder / "out.parquet").unlink(missing_ok=True)
-    arguments = ["run", "model.onnx", "in.parquet", "-o", "out.parquet", *map(str, flags)]
+def command(folder: Path, table: pa.Table, output: str, *flags: object) -> Cost:
+    source = f"for-{output.strip('/')}.parquet"
+    pq.write_table(table, folder / source)
+    shutil.rmtree(folder / output, ignore_errors=True)
+    arguments = ["run", "model.onnx", source, "-o", output, *map(str, flags)]
     start = time.perf_counter()
     printed = subprocess.check_output([sys.executable, "-c", COMMAND, *arguments], cwd=folder)
-    return time.perf_counter() - start, int(printed.split()[-1]) / 1024
+    own_seconds, kilobytes = map(float, printed.split()[-2:])
+    return Cost(time.perf_counter() - start, kilobytes / 1024, own_seconds)
 
 
-def check(folder: Path, table: pa.Table) -> None:
+def check(folder: Path, output: str, table: pa.Table) -> None:
     """Every row's place and length, and the results of a hundred rows in each few thousand."""
     session, done = onnxseq.Session(folder / "model.onnx", threads=1), 0
-    for batch in pq.ParquetFile(folder / "out.parquet").iter_batches(8192):
+    files = sorted((folder / output).glob("part-*")) or [folder / output]
+    for batch in (batch for file in files for batch in pq.ParquetFile(file).iter_batches(8192)):
         given = table[done : done + len(batch)]
         assert pa.table(batch.select(["id", "x"])).equals(given)
         assert batch["y"].value_lengths().equals(batch["x"].value_lengths())
