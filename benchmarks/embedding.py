@@ -32,10 +32,7 @@ def their_embedders(threads):
     model = SentenceTransformer(NAME)
     embedders = {PEERS[0]: lambda texts, size: model.encode(texts, batch_size=size)}
     for precision in PRECISIONS:
-        path = peer_folder(precision) / "onnx"
-        for file in path.parent.glob("*.json"):
-            (path / file.name).write_bytes(file.read_bytes())
-        fast = TextEmbedding(NAME, threads=threads, specific_model_path=str(path))
+        fast = TextEmbedding(NAME, threads=threads, specific_model_path=str(peer_folder(precision)))
         next(fast.embed([""]))
         fast.model.tokenizer.enable_truncation(model.max_seq_length)
         fast.model.tokenizer.enable_padding()  # Its file pads every text to 128.

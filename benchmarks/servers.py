@@ -25,11 +25,13 @@ def onnxseq_command(precision):
 
 
 def infinity_command(engine, precision, batch):
-    flags = [f"--model-id={peer_folder(precision)}", f"--engine={engine}", f"--batch-size={batch}"]
+    flags = ["--model-id=.", f"--engine={engine}", f"--batch-size={batch}"]
     fixed = ["--device=cpu", "--url-prefix=/v1", "--served-model-name=MiniLM", "--log-level=error"]
+    fixed += ["--pooling-method=mean"]  # Its ONNX engine would take the first token.
     # The file has been optimised, and BetterTransformer is gone from its dependencies.
     fixed += ["--onnx-disable-optimize", "--no-bettertransformer", "--no-model-warmup"]
-    return [INFINITY, "v2", *flags, *fixed]
+    # Only from inside a folder does it give Optimum a file name that Optimum finds.
+    return ["env", "-C", peer_folder(precision), INFINITY, "v2", *flags, *fixed]
 
 
 @contextmanager

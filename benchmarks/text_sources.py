@@ -15,17 +15,18 @@ PRECISIONS = ("float32", "int8")
 def peer_folder(precision):
     """Its published files, with Optimum's export after onnxruntime's optimiser for transformers."""
     folder = WORK / "MiniLM" / f"folder-{precision}"
-    if not (model := folder / "onnx" / "model.onnx").exists():
+    if not (model := folder / "model.onnx").exists():
         logging.disable(logging.WARNING)
         files = snapshot_download(NAME, allow_patterns=["*.json", "*.txt", "*.safetensors"])
         shutil.copytree(files, folder, dirs_exist_ok=True)
-        model.parent.mkdir(exist_ok=True)
         if precision == "float32":
             source = hf_hub_download("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx")
-            optimize_model(shutil.copy(source, model), opt_level=0).save_model_to_file(str(model))
+            copy = shutil.copy(source, folder / "plain.onnx")  # onnx refuses a symbolic link.
+            optimize_model(str(copy), opt_level=0).save_model_to_file(str(model))
+            copy.unlink()
         else:
             options = {"per_channel": True, "extra_options": {"DefaultTensorType": 1}}
-            quantize_dynamic(peer_folder("float32") / "onnx" / "model.onnx", model, **options)
+            quantize_dynamic(peer_folder("float32") / "model.onnx", model, **options)
     return folder
 
 
