@@ -17,6 +17,12 @@ class Buffer {
  public:
   Buffer() = default;
   explicit Buffer(Size size) : data_(new (kAlignment) T[size]()), size_(size) {}
+  // For a caller that writes them all before it reads any.
+  static Buffer unset(Size size) {
+    Buffer buffer;
+    buffer.data_.reset(new (kAlignment) T[size]), buffer.size_ = size;
+    return buffer;
+  }
   T* data() { return data_.get(); }
   const T* data() const { return data_.get(); }
   Size size() const { return size_; }

@@ -110,6 +110,19 @@ struct RelativeTerm {
   ByDistance<int64_t> buckets;
 };
 
+// Dropout keeps an element if the top 24 bits of its draw are at least `least`. At 0, it is off.
+struct Draws {
+  uint64_t stream, least;
+  float scale;
+};
+
+// Each is laid out like what it is the gradient of. The results are added to.
+struct AttentionGradients {
+  const float* dy;
+  float *dq, *dk, *dv;
+  float *d_bias, *d_distance_bias;  // Either may be null.
+};
+
 // Some queries of one head, with all the keys of their sequence.
 struct AttentionSpan {
   static constexpr Size kMaxQueries = 512;
@@ -137,7 +150,12 @@ struct AttentionSpan {
   bool replaces;
   bool skips;  // whether keys outside the ranges may be left out
 
+  Draws draws;  // The weight of key j for query i has the index i * draws_stride + j.
+  uint64_t draws_stride;
+  AttentionGradients gradients;
+
   // (2 * queries + 2 * kKeys + kWidest) * (head_size + 1) + (kKeys + kWidest) * (bucket_count + kWidest)
+  // Backwards: (keys + kWidest) * (head_size + 5 * kWidest)
   float* scratch;
 };
 
@@ -163,8 +181,8 @@ struct Microkernels {
   float (*quantise)(const float* row, Size size, uint8_t* bytes);
   // The same, up to a whole block. `scratch` holds as many floats.
   float (*quantise_rotated)(const float* row, Size size, Rotation, float* scratch, uint8_t* bytes);
-  // Of `x + residual`, where that may be null. `y` may be `x`.
-  void (*normalise)(const Normalisation&, const float* x, const float* residual, Size size, float* y);
+  // Of `x + residual`, where that may be null. `y` may be `x`. Returns one over the deviation.
+  float (*normalise)(const Normalisation&, const float* x, const float* residual, Size size, float* y);
   // Returns the lowest of the queries' best scores.
   float (*attend)(const AttentionSpan&);
   // y = x * cosines + partners * sines. An entry's partner is its neighbour, or half of `size` away.
@@ -187,6 +205,16 @@ struct Microkernels {
   void (*gru_backward_reset)(Width, const float* saved, const float* previous, bool reset_after,
                              const float* product, float* dh, float* dgates);
   void (*rnn_backward)(Width, const float* saved, bool relu, const float* dh, float* dgates);
+
+  // to[j * to_stride + i] = from[i * stride + j], for whole vectors of i.
+  void (*transpose_rows)(const float* from, Size rows, Size stride, Size columns, float* to, Size to_stride);
+  // Gives the activation of x or, unless `dy` is null, that times its slope at x.
+  void (*activate)(Activation, const float* x, const float* dy, Size size, float* y);
+  // Of one row. It adds to `d_scale` and `d_bias`.
+  void (*normalise_backward)(const Normalisation&, const float* dy, const float* x, const float* residual,
+                             Size size, float* dx, float* d_scale, float* d_bias);
+  // It takes no relative terms.
+  void (*attend_backward)(const AttentionSpan&);
 };
 
 // The best set that this processor runs and ONNXSEQ_MAX_ISA allows. Throws on an unknown name.

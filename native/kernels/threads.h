@@ -56,4 +56,11 @@ void share_out(Threads& threads, Size count, double work, const Job& job) {
   });
 }
 
+// Runs job(first, end) on each run of `step` among `size` items.
+template <typename Job>
+void share_runs(Threads& threads, Size size, Size step, double work, const Job& job) {
+  share_out(threads, (size + step - 1) / step, work,
+            [&](Size index) { job(index * step, std::min(size, (index + 1) * step)); });
+}
+
 }  // namespace onnxseq

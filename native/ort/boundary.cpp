@@ -71,6 +71,11 @@ bool Tensor::is_floats(std::initializer_list<int64_t> sizes) const {
   return is(abi::kFloat, sizes.size()) && std::equal(sizes.begin(), sizes.end(), shape);
 }
 
+bool Tensor::is_shaped_like(const Tensor& other) const {
+  return rank <= kMaxRank && is(abi::kFloat, rank) && other.is(abi::kFloat, rank) &&
+         std::equal(shape, shape + rank, other.shape);
+}
+
 int64_t Node::integer(const char* name, int64_t fallback) const {
   int64_t value = 0;
   abi::Status* status = api_.KernelInfoGetAttribute_int64(info_, name, &value);

@@ -38,6 +38,8 @@ struct Tensor {
   // 0 beyond kMaxRank.
   Size elements() const;
   bool is_floats(std::initializer_list<int64_t> sizes) const;
+  // Both are floats, and within kMaxRank.
+  bool is_shaped_like(const Tensor& other) const;
   const float* floats() const { return static_cast<const float*>(data); }
   const int64_t* integers() const { return static_cast<const int64_t*>(data); }
 };
@@ -95,6 +97,11 @@ class Kernel {
   virtual void compute(Call& call) const = 0;
 };
 
+template <typename Own>
+std::unique_ptr<Kernel> create(const Node& node) {
+  return std::make_unique<Own>(node);
+}
+
 struct Parameter {
   abi::ElementType type;
   abi::Presence presence;
@@ -108,6 +115,7 @@ struct Operator {
 
 std::vector<Operator> attention_operators();
 std::vector<Operator> dense_operators();
+std::vector<Operator> dropout_operators();
 std::vector<Operator> optimizer_operators();
 std::vector<Operator> plan_operators();
 std::vector<Operator> rnn_operators();

@@ -3,6 +3,7 @@
 #include <array>
 #include <cmath>
 
+#include "kernels/dense/backward.h"
 #include "kernels/dense/dense.h"
 #include "ort/dense_weights.h"
 
@@ -212,6 +213,100 @@ class NormKernel final : public Kernel {
   const NormOptions norm_;
 };
 
+class DenseGradKernel final : public Kernel {
+ public:
+  explicit DenseGradKernel(const Node& node)
+      : micro_(choose_microkernels()), transposed_(node.integer("transposed", 0) != 0) {}
+
+  void compute(Call& call) const override {
+    const Tensor dy = call.input(0), x = call.input(1), weights = call.input(2);
+    const Size inputs = width_of(x), outputs = width_of(dy);
+    const Tensor &a = transposed_ ? dy : x, &b = transposed_ ? x : dy;
+    if (!(inputs && outputs && weights.is_floats({width_of(a), width_of(b)}) &&
+          x.elements() / inputs == dy.elements() / outputs)) {
+      throw BadInput(kName, "dy and x with as many rows, of rank 1 to 8, whose widths are those of W");
+    }
+    const Size rows = x.elements() / inputs;
+    float *const d_weights = allocate(call, 0, weights, kName), *const d_bias = call.output<float>(1, {outputs});
+    if (!d_bias) throw BadInput(kName, kOutputs);
+    multiply_columns(micro_, a.floats(), width_of(a), b.floats(), width_of(b), rows, d_weights, call);
+    sum_columns(dy.floats(), rows, outputs, d_bias);
+  }
+
+ private:
+  static constexpr const char* kName = "DenseGrad";
+
+  const Microkernels& micro_;
+  const bool transposed_;
+};
+
+// With two inputs, dy and x, it gives the gradient.
+template <size_t Inputs>
+class ActivationKernel final : public Kernel {
+ public:
+  explicit ActivationKernel(const Node& node) : micro_(choose_microkernels()), activation_(read_activation(node, kName)) {}
+
+  void compute(Call& call) const override {
+    const Tensor dy = call.input(0), x = call.input(Inputs - 1);
+    if (!x.is_shaped_like(dy)) throw BadInput(kName, "x of rank 8 at most, and any dy shaped like it");
+    float* const y = allocate(call, 0, x, kName);
+    share_runs(call, x.elements(), 1 << 14, 16 * static_cast<double>(x.elements()), [&](Size first, Size end) {
+      micro_.activate(activation_, x.floats() + first, Inputs > 1 ? dy.floats() + first : nullptr, end - first, y + first);
+    });
+  }
+
+ private:
+  static constexpr const char* kName = "Activation";
+
+  const Microkernels& micro_;
+  const Activation activation_;
+};
+
+class NormGradKernel final : public Kernel {
+ public:
+  explicit NormGradKernel(const Node& node) : micro_(choose_microkernels()), norm_(node, kName, "layer") {}
+
+  void compute(Call& call) const override {
+    const Tensor dy = call.input(0), x = call.input(1), scale = call.input(2), residual = call.input(3);
+    const Size width = width_of(x);
+    if (!(width && x.is_shaped_like(dy) && (!residual.present || residual.is_shaped_like(dy)) && scale.is_floats({width}))) {
+      throw BadInput(kName, "dy, x and any residual of one shape, of rank 1 to 8, and a scale for each entry of a row");
+    }
+    normalise_backward(micro_,
+                       {*norm_.with(scale, {}, width), x.elements() / width, width, dy.floats(), x.floats(), residual.floats(),
+                        allocate(call, 0, x, kName), allocate(call, 1, scale, kName), allocate(call, 2, scale, kName)},
+                       call);
+  }
+
+ private:
+  static constexpr const char* kName = "NormGrad";
+
+  const Microkernels& micro_;
+  const NormOptions norm_;
+};
+
+class GatherGradKernel final : public Kernel {
+ public:
+  explicit GatherGradKernel(const Node&) {}
+
+  void compute(Call& call) const override {
+    const Tensor dy = call.input(0), indices = call.input(1), table = call.input(2);
+    const Size count = indices.shape[0], rows = table.shape[0], width = table.shape[1];
+    if (!(indices.is(abi::kInt64, 1) && table.is(abi::kFloat, 2) && dy.is_floats({count, width}))) {
+      throw BadInput(kName, "a table of rank 2, and in dy one such row for each index");
+    }
+    const int64_t* const first = indices.integers();
+    if (!std::all_of(first, first + count, [=](int64_t index) { return -rows <= index && index < rows; })) {
+      throw BadInput(kName, "indices within the table");
+    }
+    float* const sums = allocate(call, 0, table, kName);
+    if (table.elements()) sum_by_index(dy.floats(), first, count, width, sums, rows);
+  }
+
+ private:
+  static constexpr const char* kName = "GatherGrad";
+};
+
 Operator define(const Signature& signature) {
   const Parameter floats{abi::kFloat, abi::kRequired}, optional{abi::kFloat, abi::kOptional};
   Operator op{"onnxseq.dense", signature.name, std::vector(signature.count, optional), {floats},
@@ -228,8 +323,13 @@ Operator define(const Signature& signature) {
 
 std::vector<Operator> dense_operators() {
   const Parameter floats{abi::kFloat, abi::kRequired}, optional{abi::kFloat, abi::kOptional};
-  std::vector<Operator> operators{{"onnxseq.dense", "Norm", {floats, optional, optional, optional}, {floats},
-                                   [](const Node& node) { return std::make_unique<NormKernel>(node); }}};
+  std::vector<Operator> operators{
+      {"onnxseq.dense", "Norm", {floats, optional, optional, optional}, {floats}, create<NormKernel>},
+      {"onnxseq.dense", "NormGrad", {floats, floats, floats, optional}, {floats, floats, floats}, create<NormGradKernel>},
+      {"onnxseq.dense", "DenseGrad", {floats, floats, floats}, {floats, floats}, create<DenseGradKernel>},
+      {"onnxseq.dense", "GatherGrad", {floats, {abi::kInt64, abi::kRequired}, floats}, {floats}, create<GatherGradKernel>},
+      {"onnxseq.dense", "Activation", {floats}, {floats}, create<ActivationKernel<1>>},
+      {"onnxseq.dense", "ActivationGrad", {floats, floats}, {floats}, create<ActivationKernel<2>>}};
   for (const Signature& signature : kSignatures) operators.push_back(define(signature));
   return operators;
 }

@@ -1,6 +1,7 @@
 #include <algorithm>
 
 #include "kernels/optimizer/adam.h"
+#include "kernels/optimizer/squares.h"
 #include "ort/boundary.h"
 
 namespace onnxseq {
@@ -11,12 +12,8 @@ class AdamKernel final : public Kernel {
   void compute(Call& call) const override {
     const Tensor weight = call.input(0), gradient = call.input(1), mean = call.input(2),
                  square = call.input(3), factors = call.input(4);
-    const auto like_weight = [&](const Tensor& tensor) {
-      return weight.rank <= Tensor::kMaxRank && tensor.is(abi::kFloat, weight.rank) &&
-             std::equal(weight.shape, weight.shape + weight.rank, tensor.shape);
-    };
-    if (!(like_weight(weight) && like_weight(gradient) && like_weight(mean) &&
-          like_weight(square) && factors.is_floats({6}))) {
+    if (!(gradient.is_shaped_like(weight) && mean.is_shaped_like(weight) &&
+          square.is_shaped_like(weight) && factors.is_floats({6}))) {
       throw BadInput("AdamW", "four tensors of one shape, of rank 8 at most, and six factors");
     }
     const int64_t* const end = weight.shape + weight.rank;
@@ -33,13 +30,25 @@ class AdamKernel final : public Kernel {
   }
 };
 
+class SumOfSquaresKernel final : public Kernel {
+ public:
+  explicit SumOfSquaresKernel(const Node&) {}
+
+  void compute(Call& call) const override {
+    const Tensor x = call.input(0);
+    if (!x.is_shaped_like(x)) throw BadInput("SumOfSquares", "x of rank 8 at most");
+    if (float* const sum = call.output<float>(0, {})) *sum = sum_of_squares(x.floats(), x.elements(), call);
+  }
+};
+
 }  // namespace
 
 std::vector<Operator> optimizer_operators() {
   const Parameter floats{abi::kFloat, abi::kRequired};
   return {{"onnxseq.optimizer", "AdamW", std::vector<Parameter>(5, floats),
            std::vector<Parameter>(3, floats),
-           [](const Node&) { return std::make_unique<AdamKernel>(); }}};
+           [](const Node&) { return std::make_unique<AdamKernel>(); }},
+          {"onnxseq.optimizer", "SumOfSquares", {floats}, {floats}, create<SumOfSquaresKernel>}};
 }
 
 }  // namespace onnxseq

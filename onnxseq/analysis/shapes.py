@@ -17,6 +17,7 @@ import onnx_ir as ir
 
 from onnxseq.analysis import shape_rules, size_arithmetic
 from onnxseq.analysis.algebra import Algebra, Size, fixed, number
+from onnxseq.model.for_training import is_idle
 from onnxseq.model.nodes import attribute, kind, needed
 
 _MOST_ENTRIES = 16  # of a tensor whose contents are followed: a shape, or a part of one
@@ -89,7 +90,7 @@ class Shapes:
 
     def _follow(self, node: ir.Node) -> None:
         outputs, inputs = [y for y in node.outputs if y in self._run], needed(node)
-        is_random = any(word in node.op_type for word in _RANDOM)
+        is_random = any(word in node.op_type for word in _RANDOM) and not is_idle(node)
         if not is_random and all(x in self.steady for x in inputs):
             self._shapes |= {y: list(map(number, self._run[y].shape)) for y in outputs}
             self.steady.update(outputs)

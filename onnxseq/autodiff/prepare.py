@@ -84,8 +84,8 @@ def for_backward(model: ir.Model, sources: Iterable[ir.Value], names: Iterable[s
         operator = operator_of(node, model.opset_imports)
         if operator and operator.trains_by_body:
             with editing(model, "body", before=node) as op:
-                results = operator.for_backward().lower(op, *node.inputs)
-                replace(op, node, results if isinstance(results, tuple) else [results])
+                if (results := operator.for_training(op, *node.inputs)) is not None:
+                    replace(op, node, results if isinstance(results, tuple) else [results])
         elif operator and (saving := operator.for_backward()) != operator:
             with editing(model, "saved", before=node) as op:
                 replace(op, node, emit(op, saving, *node.inputs))

@@ -10,6 +10,7 @@ from onnxseq.autodiff import rules  # noqa: F401  (registers them)
 from onnxseq.autodiff.registry import CONSTANT, Functions, NoGradient, inputs_of, is_float, rule_for
 from onnxseq.errors import Error
 from onnxseq.graph.building import Op
+from onnxseq.model.for_training import is_detach
 from onnxseq.model.nodes import kind, needed
 
 
@@ -39,7 +40,7 @@ class Path:
                 self.values.update(acting)
 
     def _operands(self, node: ir.Node) -> list[ir.Value]:
-        if kind(node) in CONSTANT:
+        if kind(node) in CONSTANT or is_detach(node):
             return []
         if (rule := rule_for(node, self.opsets)) is None:
             return needed(node)

@@ -9,14 +9,18 @@ import onnx_ir as ir
 
 from onnxseq.autodiff.registry import is_float
 from onnxseq.autodiff.sweep import Path
+from onnxseq.model.for_training import Notes
 from onnxseq.model.nodes import is_learned
 
 
-def weights_of(model: ir.Model, outputs: Iterable[ir.Value]) -> list[ir.Value]:
+def weights_of(
+    model: ir.Model, outputs: Iterable[ir.Value], *, and_frozen: bool = False
+) -> list[ir.Value]:
     """The float initializers that act on `outputs`, less scalars, masks and running statistics."""
+    frozen = set(() if and_frozen else Notes.of(model.metadata_props).frozen)
     candidates = [value for value in model.graph.initializers.values() if may_be_weight(value)]
     acting = Path(model.graph, candidates, outputs).values
-    return [value for value in candidates if value in acting]
+    return [value for value in candidates if value in acting and value.name not in frozen]
 
 
 def may_be_weight(value: ir.Value) -> bool:

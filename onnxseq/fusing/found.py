@@ -28,6 +28,8 @@ class Found:
     values: tuple[ir.Value, ...] = ()  # that the nodes compute, with their result last
     linears: tuple[Linear, ...] = ()  # of a feed-forward block: up, down and gate
     activation: str = "none"
+    hidden_dropout: float | None = None
+    dropout: float | None = None  # before the residual
     residual: ir.Value | None = None
     norm: Normalised | None = None
     shared: tuple[ir.Value, ...] = ()  # those of a wider product that it is cut from

@@ -11,6 +11,7 @@ from onnxseq.fusing.formulas import activations_of, spelled_norms_of
 from onnxseq.fusing.found import Found, Normalised
 from onnxseq.fusing.products import parts_of, product_at, with_bias
 from onnxseq.fusing.rows import Rows, other_operand
+from onnxseq.model.for_training import idle_ratio
 from onnxseq.model.nodes import attribute, is_used, kind, operands
 
 _NORM_NODES = {
@@ -67,7 +68,9 @@ class Matcher:
 
     def _take(self, found: Found) -> Found:
         if found.norm is None:
-            found = self._grown(self._grown(found, self._summed), self._normalised)
+            dropped = self._grown(found, self._dropped)
+            longer = self._grown(self._grown(dropped, self._summed), self._normalised)
+            found = found if longer is dropped else longer
         self._taken.update(found.values)
         return found
 
@@ -107,9 +110,15 @@ class Matcher:
         for function in activations_of(found.y, self.rows):
             yield found.then(*function.values, activation=function.name)
 
+    def _dropped(self, found: Found, role: str = "dropout") -> Iterator[Found]:
+        for reader in self.rows.readers(found.y):
+            if ratio := idle_ratio(reader):
+                yield found.then(reader.outputs[0], **{role: ratio})
+
     def _feed_forwards(self, first: Found) -> Iterator[Found]:
         for activated in self._activated(first):
-            for hidden in (activated, *self._gated(activated)):
+            for gated in (activated, *self._gated(activated)):
+                hidden = self._grown(gated, lambda x: self._dropped(x, "hidden_dropout"))
                 for reader in self.rows.readers((hidden := list(self._views(hidden))[-1]).y):
                     down = self._by_node.get(reader)
                     if down and down.x is hidden.y:

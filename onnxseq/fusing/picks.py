@@ -10,11 +10,11 @@ import onnx_ir as ir
 from onnxseq.analysis.algebra import product
 from onnxseq.fusing.rewrite import IS_NEW
 from onnxseq.fusing.rows import Rows, shape_with
-from onnxseq.graph import segments
 from onnxseq.graph.building import FLOAT, INT64, Op, count_to, dims, shaped, size
 from onnxseq.graph.definition import Operator
 from onnxseq.graph.emit import emit
 from onnxseq.model.editor import copy_of, name_after
+from onnxseq.model.for_training import is_idle
 from onnxseq.model.nodes import ELEMENTWISE, attribute, kind, operands
 from onnxseq.model.operators import operator_of
 from onnxseq.ops.attention import Attention, GeneralAttention
@@ -99,7 +99,7 @@ class Pick:
             places = [0] * (self._count(self.node.outputs[0]) <= sequences)
         elif rows.is_view(node):
             places = [0]
-        elif kind(node) in ELEMENTWISE:
+        elif kind(node) in ELEMENTWISE or is_idle(node):
             shapes = {place: self.facts.shape(x) or [] for place, x in given}
             places = [place for place, shape in shapes.items() if shape == self.facts.dims(y)]
             if any(set(shape[:-1]) - {1} for at, shape in shapes.items() if at not in places):
@@ -155,13 +155,7 @@ def _attention_at(
 ) -> ir.Value:
     """Its result at `steps`, to which its first input has been cut."""
     if isinstance(attention, Attention):
-        q, k, v, lengths, *biased = inputs
-        bias, positions = biased or (None, None)
-        positions = positions or _typed(count_to(op, size(op, k)), INT64, None)
-        owners = _typed(segments.owners_of(op, lengths), INT64, None)
-        given = Operands(q, k, v, lengths, owners, positions, positions, bias=bias)
-        heads = attention.heads
-        attention = GeneralAttention(heads, heads, (dims(q)[1] // heads) ** -0.5)  # type: ignore[operator]
+        attention, given = attention.as_general(op, *inputs)
     else:
         given = Operands(*inputs)
     by_query = {name: getattr(given, name) for name in ("owners", "query_positions", "ranges")}

@@ -44,6 +44,7 @@ def emit_found(op: Op, found: Found, rows: Rows) -> None:
         options |= {"norm": found.norm.name, "epsilon": found.norm.epsilon}
     if found.linears:
         options |= {"activation": found.activation, "transposed": transposed}
+        options |= {n: r for n in ("dropout", "hidden_dropout") if (r := getattr(found, n))}
     operator: Block = (Norm, Dense, FeedForward, FeedForward)[len(found.linears)](**options)
     parts = Parts(
         like_result(found.x),

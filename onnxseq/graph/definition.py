@@ -29,7 +29,7 @@ class Operator:
     inputs: ClassVar[tuple[str, ...]]
     required_inputs: ClassVar[tuple[str, ...]]
     dtypes: ClassVar[tuple[str, ...]] = ANY_TYPE
-    #: Whether training runs its body in its place, which keeps what the gradient needs.
+    #: Whether training runs `for_training` in its place, which keeps what the gradient needs.
     trains_by_body: ClassVar[bool] = False
 
     reference: Callable[..., Any]
@@ -58,6 +58,10 @@ class Operator:
     def for_backward(self) -> Operator:
         """This operator, with any further outputs that its `vjp` needs."""
         return self
+
+    def for_training(self, op: Any, *values: Any) -> Any:
+        """If it `trains_by_body`: its results by nodes that have gradients, or None to stay."""
+        return self.lower(op, *values)
 
     def attributes(self) -> dict[str, Any]:
         values = {field.name: getattr(self, field.name) for field in _fields(type(self))}

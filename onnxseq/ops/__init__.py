@@ -3,6 +3,7 @@
 from onnxseq.ops import (
     attention,
     dense,
+    dropout,
     narrow,
     narrow_table,
     optimizer,
@@ -15,6 +16,7 @@ from onnxseq.ops import (
 __all__ = [
     "attention",
     "dense",
+    "dropout",
     "narrow",
     "narrow_table",
     "optimizer",

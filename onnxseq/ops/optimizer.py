@@ -5,11 +5,12 @@ from __future__ import annotations
 import numpy as np
 import onnx_ir as ir
 
-from onnxseq.graph.building import Op, dims, shaped
+from onnxseq.graph.building import Op, dims, rank, shaped
 from onnxseq.graph.definition import Operator, operator
 
 Array = np.ndarray
 _SHAPES = "four tensors of one shape, of rank 8 at most, and six factors"
+_RANK = "x of rank 8 at most"
 
 
 @operator("onnxseq.optimizer")
@@ -53,3 +54,23 @@ class AdamW(Operator):
         change = op.Div(op.Mul(mean, step_size), op.Add(op.Sqrt(square), epsilon))
         results = op.Sub(op.Mul(weight, decay), change), mean, square
         return tuple(shaped(result, dims(weight)) for result in results)
+
+
+@operator("onnxseq.optimizer")
+class SumOfSquares(Operator):
+    """Of all elements, as one number: a gradient's share of the norm that is clipped."""
+
+    dtypes = ("float32",)
+
+    def label(self) -> str:
+        return "SumOfSquares"
+
+    def reference(self, x: Array) -> Array:
+        self.expect(x.ndim <= 8, _RANK)
+        return np.array(np.square(x, dtype=np.float64).sum(), x.dtype)
+
+    def lower(self, op: Op, x: ir.Value) -> ir.Value:
+        """As a matrix product, which is several times faster than ReduceSumSquare."""
+        self.expect(rank(x) <= 8, _RANK)
+        flat = op.Reshape(x, [-1])
+        return shaped(op.MatMul(flat, flat), [])

@@ -78,7 +78,7 @@ class AttentionBuilder:
         if _is_plain(found):
             q = self._scaled(q, Scale(found.scale.number * found.head_size**0.5))
             inputs = (_rows(frame, q, width), *keys[:3], bias, bias and keys.positions)
-            return emit(op, Attention(found.heads), *inputs)
+            return emit(op, Attention(found.heads, found.dropout), *inputs)
         positions = frame.positions
         if masking.by_distance and masking.grid.past:
             positions = _like(
@@ -97,7 +97,7 @@ class AttentionBuilder:
             *self._relative(masking.grid, found.relative),
         )
         settings = (found.scale.number, found.cap, masking.fill, masking.replaces)
-        operator = GeneralAttention(found.heads, found.key_heads, *settings)
+        operator = GeneralAttention(found.heads, found.key_heads, *settings, found.dropout)
         return emit(op, operator, *given)
 
     def _keys(self, found: FoundAttention, packed: Sequence[ir.Value]) -> Keys:

@@ -131,7 +131,8 @@ class _Quantiser:
         return is_free and is_large and attribute(node, "axis", 0) in (0, -2)
 
     def _products(self, node: ir.Node, operator: dense.Block, block: int) -> Sequence[ir.Value]:
-        options = {name: v for name, v in operator.attributes().items() if name != "transposed"}
+        dropped = ("transposed", *operator.ratios)
+        options = {name: v for name, v in operator.attributes().items() if name not in dropped}
         form, parts = (
             _INT8_FORMS[type(operator)](block=block, **options),
             operator.parts(node.inputs),

@@ -1,35 +1,39 @@
-"""Turns a model's Dropout nodes on, with masks that a seed and the step number decide.
+"""Turns a model's dropout on, with masks that a seed and the step number decide.
 
 A runtime's own generator lives in its session, so a resumed run would draw other masks.
 """
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+from functools import partial
+
 import numpy as np
 import onnx_ir as ir
 
-from onnxseq.graph.building import FLOAT, Op, cast, constant, count_to, dtype_of, reshape_like
+from onnxseq.graph.building import FLOAT, Op, cast, constant, rank
+from onnxseq.graph.emit import emit
 from onnxseq.model.editor import editing, replace
-from onnxseq.model.nodes import kind, operands
+from onnxseq.model.for_training import is_detach
+from onnxseq.model.nodes import is_used, kind, operands
+from onnxseq.model.operators import operator_of
+from onnxseq.ops.dropout import MOST_AXES, Dropping, SeededDropout, dropped, kept_of
 
-_UINT64 = ir.DataType.UINT64
-_BITS = 24  # of a uniform draw, which is what float32 holds
+_MOST_PER_NODE = 2
 
 
 def activate(model: ir.Model, step: ir.Value, seed: int) -> None:
-    nodes = [node for node in model.graph if kind(node) == "Dropout"]
-    keys = np.random.SeedSequence(seed).generate_state(len(nodes), np.uint64)
-    for node, key in zip(nodes, keys, strict=True):
-        x, ratio = operands(node, 2)
-        with editing(model, "dropout", before=node) as op:
-            ratio = constant(op, 0.5, FLOAT) if ratio is None else cast(op, ratio, FLOAT)
-            stream = _mix(op, op.Add(op.Cast(step, to=_UINT64), constant(op, key, _UINT64)))
-            draws = _mix(op, op.Add(op.Cast(count_to(op, op.Size(x)), to=_UINT64), stream))
-            top = op.Cast(_shift(op, draws, 64 - _BITS), to=FLOAT)
-            kept = reshape_like(op, op.GreaterOrEqual(top, op.Mul(ratio, 2.0**_BITS)), x)
-            scale = cast(op, op.Reciprocal(op.Sub(1.0, ratio)), dtype_of(x))
-            y = op.Where(kept, op.Mul(x, scale), 0.0)
-            replace(op, node, [y, kept])
+    count = _MOST_PER_NODE * len(model.graph)
+    keys = iter(np.random.SeedSequence(seed).generate_state(count, np.uint64).view(np.int64))
+    for node in list(model.graph):
+        operator = operator_of(node, model.opset_imports)
+        if isinstance(operator, Dropping) and operator.drops:
+            with editing(model, "dropout", before=node) as op:
+                seeds = partial(_next_seed, op, step, keys)
+                replace(op, node, [operator.with_dropout(op, seeds, *node.inputs)])
+        elif kind(node) == "Dropout" and not is_detach(node):
+            with editing(model, "dropout", before=node) as op:
+                replace(op, node, _seeded(op, node, _next_seed(op, step, keys)))
 
 
 def deactivate(model: ir.Model) -> None:
@@ -39,13 +43,15 @@ def deactivate(model: ir.Model) -> None:
             node.resize_inputs(1)
 
 
-def _mix(op: Op, z: ir.Value) -> ir.Value:
-    """SplitMix64, less its last shift, which does not touch the high bits that we use."""
-    z = op.Mul(z, constant(op, 0x9E3779B97F4A7C15, _UINT64))
-    for bits, factor in (30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB):
-        z = op.Mul(op.BitwiseXor(z, _shift(op, z, bits)), constant(op, factor, _UINT64))
-    return z
+def _next_seed(op: Op, step: ir.Value, keys: Iterator[np.int64]) -> ir.Value:
+    return op.Add(step, constant(op, next(keys)))
 
 
-def _shift(op: Op, z: ir.Value, bits: int) -> ir.Value:
-    return op.BitShift(z, constant(op, bits, _UINT64), direction="RIGHT")
+def _seeded(op: Op, node: ir.Node, seed: ir.Value) -> list[ir.Value]:
+    x, ratio = operands(node, 2)
+    ratio = constant(op, 0.5, FLOAT) if ratio is None else cast(op, ratio, FLOAT)
+    is_plain = x.dtype == FLOAT and x.shape is not None and rank(x) <= MOST_AXES
+    if is_plain and ratio.shape == [] and not any(map(is_used, node.outputs[1:])):
+        return [emit(op, SeededDropout(), x, seed, ratio)]
+    kept = kept_of(op, x, seed, ratio)
+    return [dropped(op, x, kept, ratio), kept]

@@ -130,9 +130,10 @@ def test_only_the_work_that_is_asked_for():
     def count(wrt, *kinds):
         return [sum(n.op_type == k for n in onnxseq.grad(forward, wrt).graph.node) for k in kinds]
 
-    assert count("2.weight", "LSTMGrad", "MatMul", "Gemm") == [0, 0, 2]
-    assert count("1.R_l0", "LSTMGrad", "MatMul", "Gemm") == [1, 1, 2]
-    assert count(None, "LSTMGrad", "MatMul", "Gemm") == [2, 5, 3]
+    kinds = "LSTMGrad", "MatMul", "Gemm", "Dense", "DenseGrad"
+    assert count("2.weight", *kinds) == [0, 0, 0, 1, 1]
+    assert count("1.R_l0", *kinds) == [1, 1, 0, 2, 0]
+    assert count(None, *kinds) == [2, 5, 0, 2, 1]
 
 
 def test_one_error_lists_every_node_without_a_rule():

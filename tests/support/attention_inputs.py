@@ -6,7 +6,8 @@ from onnxseq.ops.attention.body import Operands
 from support import numbers
 
 LOWEST = float(np.finfo(np.float32).min)
-RULES = ["ranges", "open_keys", "bias", "distance_bias", "relative_keys", "relative_queries"]
+PLAIN_RULES = ["ranges", "open_keys", "bias", "distance_bias"]
+RULES = [*PLAIN_RULES, "relative_keys", "relative_queries"]
 _BUCKETS = 11
 
 

@@ -4,14 +4,23 @@ import numpy as np
 from hypothesis import strategies as st
 
 from onnxseq.ops import dense
-from onnxseq.ops.attention import Attention, GeneralAttention, Rotary
+from onnxseq.ops.attention import (
+    Attention,
+    AttentionGrad,
+    DroppingAttention,
+    GeneralAttention,
+    GeneralAttentionGrad,
+    Rotary,
+)
+from onnxseq.ops.attention.body import Operands
 from onnxseq.ops.dense.functions import ACTIVATIONS, NORMS
 from onnxseq.ops.dense.rotation import BLOCKS
-from onnxseq.ops.optimizer import AdamW
+from onnxseq.ops.dropout import SeededDropout
+from onnxseq.ops.optimizer import AdamW, SumOfSquares
 from onnxseq.ops.rnn import GRU, LSTM, RNN, GRUInt8, LSTMInt8, gradient
 from onnxseq.ops.variable_length import Plan
 from support import numbers
-from support.attention_inputs import LOWEST, RULES, attention_inputs
+from support.attention_inputs import LOWEST, PLAIN_RULES, RULES, attention_inputs
 from support.dense_inputs import arranged, dense_parts
 from support.kernel_checks import int8_inputs, recurrent_inputs
 
@@ -21,6 +30,11 @@ generators = st.integers(0, 999).map(np.random.default_rng)
 widths = st.integers(1, 9) | st.sampled_from([15, 16, 17, 31, 33, 64, 65, 125, 130])
 # The last two have more sequences than a schedule has lanes, and more steps than a block.
 batches = st.lists(st.integers(0, 6), max_size=9) | st.sampled_from([[2] * 50, [99, 0, 26, 1]])
+# Around a tile and a chunk, and more rows than a slice of a product's depth.
+leading_axes = st.lists(st.integers(0, 7), max_size=2) | st.sampled_from([[49], [2, 101], [531]])
+shapes = st.lists(st.integers(0, 3), max_size=8) | st.just([2**16 + 3])
+ratios = st.sampled_from([0.0, 0.1, 0.5, 1.0])
+seeds = st.integers(-(2**63), 2**63 - 1).map(lambda seed: np.array(seed, np.int64))
 
 
 @st.composite
@@ -70,13 +84,75 @@ def attention(draw):
 
 
 @st.composite
-def general_attention(draw):
+def attention_backward(draw):
+    operator, inputs = draw(attention())
+    dy = numbers(draw(generators), inputs[0].shape)
+    return AttentionGrad(operator.heads, len(inputs) > 4 and draw(flags)), [dy, *inputs]
+
+
+@st.composite
+def general_attention(draw, rules=RULES):
     key_heads, fill = draw(st.integers(1, 2)), draw(st.sampled_from([-np.inf, LOWEST]))
     cap, heads = draw(st.sampled_from([0.0, 2.0])), key_heads * draw(st.integers(1, 2))
     operator = GeneralAttention(heads, key_heads, 0.2, cap, fill, draw(flags))
-    rules = draw(st.sets(st.sampled_from(RULES)))
+    rules = draw(st.sets(st.sampled_from(rules)))
     sizes = draw(batches), draw(widths)
     return operator, attention_inputs(operator, draw(generators), *sizes, rules, draw(flags))
+
+
+@st.composite
+def dropping_attention(draw):
+    operator, inputs = draw(general_attention(PLAIN_RULES))
+    return DroppingAttention(*operator.settings, draw(ratios)), [draw(seeds), *inputs]
+
+
+@st.composite
+def general_attention_backward(draw):
+    operator, (seed, *inputs) = draw(dropping_attention())
+    given = Operands(*inputs)
+    asked = (x is not None and draw(flags) for x in (given.bias, given.distance_bias))
+    dy = numbers(draw(generators), given.q.shape)
+    return GeneralAttentionGrad(*operator.settings, operator.ratio, *asked), [dy, seed, *inputs]
+
+
+@st.composite
+def seeded_dropout(draw):
+    x = np.asarray(numbers(draw(generators), draw(shapes)))
+    return SeededDropout(), [x, draw(seeds), np.array(draw(ratios), np.float32)]
+
+
+@st.composite
+def activation(draw, kind):
+    arrays = 3 * numbers(draw(generators), (len(kind.inputs), *draw(shapes)))
+    return kind(draw(st.sampled_from(list(ACTIVATIONS)))), list(map(np.asarray, arrays))
+
+
+@st.composite
+def dense_backward(draw):
+    rng, rows, operator = draw(generators), draw(leading_axes), dense.DenseGrad(draw(flags))
+    sizes = [draw(widths), draw(widths)]
+    x, dy = (numbers(rng, (*rows, size)) / 2 for size in sizes)
+    return operator, [dy, x, numbers(rng, sizes[::-1] if operator.transposed else sizes)]
+
+
+@st.composite
+def gather_backward(draw):
+    rng, rows, count, width = draw(generators), draw(widths), draw(st.integers(0, 40)), draw(widths)
+    dy, table = numbers(rng, (count, width)), numbers(rng, (rows, width))
+    return dense.GatherGrad(), [dy, rng.integers(-rows, rows, count), table]
+
+
+@st.composite
+def sum_of_squares(draw):
+    return SumOfSquares(), [np.asarray(numbers(draw(generators), draw(shapes)))]
+
+
+@st.composite
+def norm_backward(draw):
+    rng, shape = draw(generators), (*draw(leading_axes), draw(widths))
+    dy, x, residual = numbers(rng, (3, *shape))
+    operator = dense.NormGrad(draw(st.sampled_from(NORMS)), 0.0625)
+    return some_of(draw, operator, [dy, x, numbers(rng, shape[-1:]), residual])
 
 
 @st.composite
@@ -111,8 +187,7 @@ def plan(draw):
 
 @st.composite
 def adam(draw):
-    shape = draw(st.lists(st.integers(0, 3), max_size=8) | st.just([2**16 + 3]))
-    tensors = [np.asarray(a) for a in np.abs(numbers(draw(generators), (4, *shape)))]
+    tensors = [np.asarray(a) for a in np.abs(numbers(draw(generators), (4, *draw(shapes))))]
     return AdamW(), [*tensors, np.float32([1, 0.9, 0.999, 0.01, 1e-8, 0.99])]
 
 
@@ -124,9 +199,18 @@ CASES = {
     "Attention": attention(),
     "GeneralAttention": general_attention(),
     "Rotary": rotary(),
+    "AttentionGrad": attention_backward(),
+    "DroppingAttention": dropping_attention(),
+    "GeneralAttentionGrad": general_attention_backward(),
+    "SeededDropout": seeded_dropout(),
+    **{kind.__name__: activation(kind) for kind in (dense.Activation, dense.ActivationGrad)},
+    "DenseGrad": dense_backward(),
+    "GatherGrad": gather_backward(),
+    "NormGrad": norm_backward(),
     **{name: block(getattr(dense, name)) for name in BLOCK_NAMES},
     "Plan": plan(),
     "AdamW": adam(),
+    "SumOfSquares": sum_of_squares(),
     **{kind.__name__: forward(kind) for kind in (LSTM, GRU, RNN)},
     **{kind.__name__: forward(kind, int8_inputs) for kind in (LSTMInt8, GRUInt8)},
     **{f"{kind.__name__}Grad": backward(kind) for kind in (LSTM, GRU, RNN)},

@@ -6,11 +6,12 @@ import numpy as np
 import onnxruntime
 
 from onnxseq.ops import dense
-from onnxseq.ops.attention import Attention, GeneralAttention, Rotary
+from onnxseq.ops.attention import Attention, GeneralAttention, GeneralAttentionGrad, Rotary
+from onnxseq.ops.dense.functions import ACTIVATIONS
 from onnxseq.ops.rnn import GRU, LSTM, RNN, GRUInt8, LSTMInt8, gradient
 from onnxseq.ops.rnn.int8 import quantise_weights
 from support import assert_close, node_model, numbers
-from support.attention_inputs import LOWEST, attention_inputs
+from support.attention_inputs import LOWEST, PLAIN_RULES, attention_inputs
 from support.dense_inputs import arranged, assert_alike, dense_parts
 
 # Around each vector width, and each tile's.
@@ -80,6 +81,7 @@ def check_kernels(library, only_int8=False):
     if not only_int8:
         check_float_kernels(library)
         check_attention_kernels(library)
+        check_backward_kernels(library)
     check_int8_kernels(library)
     check_dense_kernels(library, only_int8)
 
@@ -119,6 +121,24 @@ def check_attention_kernels(library):
         inputs = [numbers(rng, (3, 2, 2 * head_size + 1)), *numbers(rng, (2, 3, 2 * head_size))]
         for interleaved in (False, True):
             run_any_shape(sessions, library, Rotary(interleaved), inputs)
+
+
+def check_backward_kernels(library):
+    rng, sessions, seed = np.random.default_rng(0), {}, np.array(5)
+    for index, (rows, width) in enumerate([(1, 1), (7, 17), (70, 32), (530, 9), (19, 130)]):
+        dy, x = numbers(rng, (2, rows, width)) / 8
+        other, weights = numbers(rng, (rows, 20)) / 4, numbers(rng, (20, width))
+        run_any_shape(sessions, library, dense.DenseGrad(), [dy, other, weights])
+        run_any_shape(sessions, library, dense.DenseGrad(True), [other, dy, weights])
+        run_any_shape(sessions, library, dense.NormGrad(epsilon=0.1), [dy, x, weights[0], dy])
+        activation = list(ACTIVATIONS)[index]
+        run_any_shape(sessions, library, dense.Activation(activation), [32 * x])
+        run_any_shape(sessions, library, dense.ActivationGrad(activation), [dy, 32 * x])
+    backward = GeneralAttentionGrad(4, 2, 0.2, 5.0, LOWEST, True, 0.25, True, True)
+    for index, (lengths, head_size) in enumerate([([1, 0, 17, 5], 7), ([33, 2], 40), ([70], 32)]):
+        inputs = attention_inputs(backward, rng, lengths, head_size, PLAIN_RULES, index % 2)
+        dy = numbers(rng, inputs[0].shape) / 8
+        run_any_shape(sessions, library, backward, [dy, seed, *inputs])
 
 
 def check_int8_kernels(library):

@@ -25,4 +25,7 @@ struct AttentionCall {
 
 void attend(const Microkernels& micro, const AttentionCall& call, Threads& threads);
 
+// Adds to `whole.gradients`. It takes no relative terms.
+void attend_backward(const Microkernels& micro, const AttentionCall& call, Threads& threads);
+
 }  // namespace onnxseq

@@ -133,8 +133,8 @@ void normalise_rows(const Microkernels& micro, const Normalisation& norm, const 
                     const float* residual, Size rows, Size width, float* y, Threads& threads) {
   constexpr Size kRows = 16;
   const double work = 8 * static_cast<double>(rows) * static_cast<double>(width);
-  share_out(threads, round_up(rows, kRows) / kRows, work, [&](Size job) {
-    for (Size row = job * kRows; row < std::min(rows, (job + 1) * kRows); ++row) {
+  share_runs(threads, rows, kRows, work, [&](Size first, Size end) {
+    for (Size row = first; row < end; ++row) {
       const Size at = row * width;
       micro.normalise(norm, x + at, residual ? residual + at : nullptr, width, y + at);
     }

@@ -19,9 +19,11 @@ bool same_bits(const Buffer<float>& a, const Buffer<float>& b) {
 }  // namespace
 
 FloatMatrix::FloatMatrix(const Microkernels& micro, Size blocks, Size block_size, Size depth, Size deepest)
-    : Matrix(micro, blocks, block_size, depth),
-      values_(round_up(columns_, 2 * micro.lanes) * depth),
-      slice_(slice_depth(depth, deepest)) {}
+    : Matrix(micro, blocks, block_size, depth), slice_(slice_depth(depth, deepest)) {
+  // Training lays its weights out at every step. Whole panels have no gaps to clear.
+  const Size panel = 2 * micro.lanes, size = round_up(columns_, panel) * depth;
+  values_ = block_size % panel ? Buffer<float>(size) : Buffer<float>::unset(size);
+}
 
 FloatMatrix::FloatMatrix(const Microkernels& micro, const SourceRows<float>& source, Size deepest)
     : FloatMatrix(micro, source.blocks, source.block_size, source.depth, deepest) {

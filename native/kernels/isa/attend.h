@@ -56,11 +56,7 @@ class Attender {
     const bool skips = span_.ranges && span_.skips;
     Range all{span_.keys, 0};
     for (Size group = 0; group < groups_; ++group) {
-      Range& own = reaches_[group] = skips ? Range{span_.keys, 0} : Range{0, span_.keys};
-      for (Size query = group * kPanel; skips && query < queries_of(group).end; ++query) {
-        const Size first = span_.ranges[2 * query], end = span_.ranges[2 * query + 1];
-        if (first < end) own = {lesser(own.first, first), greater(own.end, end)};
-      }
+      const Range own = reaches_[group] = skips ? keys_in_range(span_, queries_of(group)) : Range{0, span_.keys};
       all = {lesser(all.first, own.first), greater(all.end, own.end)};
     }
     return all;
@@ -129,6 +125,7 @@ class Attender {
       const Size first = query + j * kLanes, count = scores.keys.size();
       store(fades + j * kLanes, weigh(first, count, is_changed ? highest_score(first, count) : tops[j]));
     }
+    if (span_.draws.least) drop_weights(scores, span_);
     mix(scores, fades);
   }
 
@@ -136,9 +133,7 @@ class Attender {
   bool adjust(const Scores& scores, const float* queries) {
     if (span_.bucket_count) relative_.add(scores, queries);
     if (span_.cap != 0) cap_scores(scores, span_.cap);
-    if (span_.distance_bias.entries) add_distance_bias(scores, span_);
-    if (span_.bias) add_bias(scores, span_);
-    const bool is_shut = (span_.ranges || span_.open_keys) && shut_keys(scores, span_);
+    const bool is_shut = bias_and_shut(scores, span_);
     return is_shut || span_.bucket_count || span_.cap != 0 || span_.bias || span_.distance_bias.entries;
   }
 

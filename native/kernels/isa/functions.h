@@ -37,12 +37,26 @@ class Exponentials {
  public:
   Vec exp_of_negative(Vec x) const { return exp2_in_range(at_least(x * kLog2OfE, lowest_)); }
   Vec silu(Vec x) const { return times_sigmoid(x, x * -kLog2OfE); }
-  Vec gelu_tanh(Vec x) const {
-    constexpr float kSlope = -2 * 0.797884561f * kLog2OfE;
-    return times_sigmoid(x, x * (x * x * (0.044715f * kSlope) + kSlope));
+  Vec gelu_tanh(Vec x) const { return times_sigmoid(x, gelu_power(x)); }
+
+  Vec silu_slope(Vec x) const { return slope_of_gated(x, x * -kLog2OfE, splat(1)); }
+  Vec gelu_tanh_slope(Vec x) const {
+    x = at_most(at_least(x, lowest_), highest_);  // Its cube may not overflow.
+    return slope_of_gated(x, gelu_power(x), x * x * (3 * 0.044715f * kGeluSteepness) + kGeluSteepness);
   }
 
  private:
+  static constexpr float kGeluSteepness = 2 * 0.797884561f;
+
+  static Vec gelu_power(Vec x) {
+    constexpr float kSlope = -kGeluSteepness * kLog2OfE;
+    return x * (x * x * (0.044715f * kSlope) + kSlope);
+  }
+  // Of x * sigmoid(u), where `power` is -u in base 2.
+  Vec slope_of_gated(Vec x, Vec power, Vec slope_of_u) const {
+    const Vec gate = times_sigmoid(splat(1), power);
+    return gate + gate * (1.f - gate) * x * slope_of_u;
+  }
   Vec times_sigmoid(Vec x, Vec power) const {
     return x / (1.f + exp2_in_range(at_most(at_least(power, lowest_), highest_)));
   }
@@ -54,16 +68,27 @@ class Rectifiers {
  public:
   Vec relu(Vec x) const { return at_least(x, zero_); }
 
-  // relu(x) - |x| Phi(-|x|). The logarithm of that tail is nearly a parabola, and this fit to it
-  // leaves the result within 2e-7.
+  Vec relu_slope(Vec x) const { return x > zero_ ? splat(1) : zero_; }
+
   Vec gelu(Vec x) const {
-    const Vec a = at_most(Vec(Words(x) & 0x7fffffff), far_);
-    const Vec high = (2.798114645e-5f * a - 7.228869601e-4f) * a + 7.922359039e-3f;
-    const Vec power = (((high * a - 5.315613707e-2f) * a - 0.4589710192f) * a - 1.151133803f) * a - 1.f;
-    return relu(x) - a * exp2_in_range(power);
+    const Vec a = magnitude(x);
+    return relu(x) - a * tail(a);
+  }
+  Vec gelu_slope(Vec x) const {
+    const Vec a = magnitude(x);
+    const Vec of_negative = tail(a) - a * 0.398942280f * exp2_in_range(a * a * (-0.5f * kLog2OfE));
+    return x > zero_ ? 1.f - of_negative : of_negative;
   }
 
  private:
+  Vec magnitude(Vec x) const { return at_most(Vec(Words(x) & 0x7fffffff), far_); }
+
+  // Phi(-a). Its logarithm is nearly a parabola, and this fit to it leaves gelu within 2e-7.
+  static Vec tail(Vec a) {
+    const Vec high = (2.798114645e-5f * a - 7.228869601e-4f) * a + 7.922359039e-3f;
+    return exp2_in_range((((high * a - 5.315613707e-2f) * a - 0.4589710192f) * a - 1.151133803f) * a - 1.f);
+  }
+
   const Vec zero_ = opaque(0), far_ = opaque(7);
 };
 

@@ -1,5 +1,7 @@
 // Compiled once per instruction set: see add_microkernels in CMakeLists.txt.
+#include "kernels/isa/activate.h"
 #include "kernels/isa/attend.h"
+#include "kernels/isa/attend_backward.h"
 #include "kernels/isa/cells.h"
 #include "kernels/isa/cells_backward.h"
 #include "kernels/isa/multiply.h"
@@ -19,6 +21,7 @@ extern const Microkernels ONNXSEQ_ISA = {
     quantise_rotated, normalise, attend, rotate,
     lstm_cell, gru_gates, gru_cell, rnn_cell,
     lstm_backward, gru_backward_update, gru_backward_reset, rnn_backward,
+    transpose_rows, activate, normalise_backward, attend_backward,
 };
 
 }  // namespace onnxseq::isa

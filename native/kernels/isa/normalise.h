@@ -1,4 +1,4 @@
-// Layer and RMS normalisation of one row.
+// Layer and RMS normalisation of one row, and their gradients.
 #pragma once
 
 #include "kernels/isa/simd.h"
@@ -19,8 +19,9 @@ ONNXSEQ_INLINE inline float mean_of(Size size, Term term) {
   return sum_of_lanes((sums[0] + sums[1]) + (sums[2] + sums[3])) / static_cast<float>(size);
 }
 
-inline void normalise(const Normalisation& norm, const float* x, const float* residual, Size size,
-                      float* y) {
+// Returns one over the deviation.
+inline float normalise(const Normalisation& norm, const float* x, const float* residual, Size size,
+                       float* y) {
   if (residual) {
     for_each_vector(size, [=](Size k, Size n) { store(y + k, load(x + k, n) + load(residual + k, n), n); });
     x = y;
@@ -40,6 +41,26 @@ inline void normalise(const Normalisation& norm, const float* x, const float* re
     if (scale) result *= load(scale + k, n);
     if (bias) result += load(bias + k, n);
     store(y + k, result, n);
+  });
+  return factor;
+}
+
+inline void normalise_backward(const Normalisation& norm, const float* dy, const float* x, const float* residual,
+                               Size size, float* dx, float* d_scale, float* d_bias) {
+  float* const standard = dx;  // until each entry's gradient takes its place
+  const float factor = normalise({norm.centred, norm.epsilon, nullptr, nullptr}, x, residual, size, standard);
+  const float* const scale = norm.scale;
+  Vec sum{}, along{};
+  for_each_vector(size, [&](Size k, Size n) {
+    const Vec given = load(dy + k, n), weighed = given * load(standard + k, n), own = load(scale + k, n);
+    store(d_scale + k, load(d_scale + k, n) + weighed, n);
+    store(d_bias + k, load(d_bias + k, n) + given, n);
+    sum += given * own, along += weighed * own;
+  });
+  const float count = static_cast<float>(size);
+  const float shift = norm.centred ? sum_of_lanes(sum) / count : 0, stretch = sum_of_lanes(along) / count;
+  for_each_vector(size, [=](Size k, Size n) {
+    store(dx + k, (load(dy + k, n) * load(scale + k, n) - shift - load(standard + k, n) * stretch) * factor, n);
   });
 }
 

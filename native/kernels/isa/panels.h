@@ -38,7 +38,8 @@ ONNXSEQ_INLINE inline void transpose_square(Vec (&square)[kLanes]) {
 }
 
 // Lanes from `count` on repeat the last row.
-inline void transpose(const float* rows, Size count, Size stride, Size depth, float* panel) {
+ONNXSEQ_INLINE inline void transpose_lanes(const float* rows, Size count, Size stride, Size depth, float* to,
+                                           Size to_stride) {
   Size k = 0;
   for (; k + kLanes <= depth; k += kLanes) {
     Vec square[kLanes];
@@ -46,10 +47,21 @@ inline void transpose(const float* rows, Size count, Size stride, Size depth, fl
     for (Size i = 0; i < kLanes; ++i) square[i] = load(rows + lesser(i, count - 1) * stride + k);
     transpose_square(square);
 #pragma GCC unroll 16
-    for (Size i = 0; i < kLanes; ++i) store(panel + (k + i) * kPanel, square[i]);
+    for (Size i = 0; i < kLanes; ++i) store(to + (k + i) * to_stride, square[i]);
   }
   for (; k < depth; ++k) {
-    for (Size i = 0; i < kLanes; ++i) panel[k * kPanel + i] = rows[lesser(i, count - 1) * stride + k];
+    for (Size i = 0; i < kLanes; ++i) to[k * to_stride + i] = rows[lesser(i, count - 1) * stride + k];
+  }
+}
+
+inline void transpose(const float* rows, Size count, Size stride, Size depth, float* panel) {
+  transpose_lanes(rows, count, stride, depth, panel, kPanel);
+}
+
+__attribute__((noinline)) void transpose_rows(const float* from, Size rows, Size stride, Size columns, float* to,
+                                              Size to_stride) {
+  for (Size row = 0; row < rows; row += kLanes) {
+    transpose_lanes(from + row * stride, lesser(kLanes, rows - row), stride, columns, to + row, to_stride);
   }
 }
 

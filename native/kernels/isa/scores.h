@@ -1,6 +1,7 @@
 // What attention does to the products of a group of queries with some keys, before the softmax.
 #pragma once
 
+#include "kernels/dropout/draws.h"
 #include "kernels/isa/functions.h"
 #include "kernels/isa/panels.h"
 
@@ -122,6 +123,33 @@ inline bool shut_keys(const Scores& scores, const AttentionSpan& span) {
     }
   }
   return is_any_shut;
+}
+
+// All that follows the products. Returns whether any key was shut.
+inline bool bias_and_shut(const Scores& scores, const AttentionSpan& span) {
+  if (span.distance_bias.entries) add_distance_bias(scores, span);
+  if (span.bias) add_bias(scores, span);
+  return (span.ranges || span.open_keys) && shut_keys(scores, span);
+}
+
+__attribute__((noinline)) void drop_weights(const Scores& weights, const AttentionSpan& span) {
+  const Draws draws = span.draws;
+  const uint64_t stride = span.draws_stride;
+  for (Size key = weights.keys.first; key < weights.keys.end; ++key) {
+    float* const row = weights.of(key);
+    uint64_t index = weights.queries.first * stride + key;
+    for (Size i = 0; i < weights.queries.size(); ++i, index += stride) row[i] = dropped(draws, index, row[i]);
+  }
+}
+
+// From the first key that any of these queries has in its range, to the last.
+inline Range keys_in_range(const AttentionSpan& span, Range queries) {
+  Range reach{span.keys, 0};
+  for (Size query = queries.first; query < queries.end; ++query) {
+    const Size first = span.ranges[2 * query], end = span.ranges[2 * query + 1];
+    if (first < end) reach = {lesser(reach.first, first), greater(reach.end, end)};
+  }
+  return reach;
 }
 
 }  // namespace

@@ -12,6 +12,7 @@ from onnx_ir import Value
 from onnxseq.autodiff.registry import Gradients, constant_of, vjp
 from onnxseq.autodiff.rules.broadcasting import unbroadcast
 from onnxseq.graph.building import Op, cast, constant, dtype_of
+from onnxseq.ops.dense.functions import SLOPES
 
 
 def _square(op: Op, x: Value) -> Value:
@@ -47,7 +48,9 @@ _UNARY: dict[str, Any] = {
     "Relu": lambda op, dy, x, y: _where(op, op.Greater(y, 0.0), dy),
     "Softplus": lambda op, dy, x, y: op.Mul(dy, op.Sigmoid(x)),
     "Softsign": lambda op, dy, x, y: op.Div(dy, _square(op, op.Add(op.Abs(x), 1.0))),
-    "Erf": lambda op, dy, x, y: op.Mul(dy, _bell(op, x, 1.0, 2 / math.sqrt(math.pi))),
+    "Erf": lambda op, dy, x, y: op.Mul(
+        dy, op.Mul(op.Exp(op.Neg(_square(op, x))), 2 / math.sqrt(math.pi))
+    ),
 }
 
 
@@ -61,21 +64,9 @@ for _name in _UNARY:
     _register_unary(_name)
 
 
-def _bell(op: Op, x: Value, narrowness: float, height: float) -> Value:
-    return op.Mul(op.Exp(op.Mul(_square(op, x), -narrowness)), height)
-
-
 @vjp("Gelu")
 def gelu(op: Op, dy: Value, x: Value, *, approximate: str = "none") -> Gradients:
-    if approximate == "tanh":
-        scale, cubic, square = math.sqrt(2 / math.pi), 0.044715, _square(op, x)
-        t = op.Tanh(op.Mul(x, op.Add(op.Mul(square, scale * cubic), scale)))
-        inner = op.Add(op.Mul(square, 1.5 * scale * cubic), 0.5 * scale)
-        density = op.Mul(op.Sub(1.0, _square(op, t)), inner)
-    else:
-        t = op.Erf(op.Mul(x, math.sqrt(0.5)))
-        density = _bell(op, x, 0.5, 1 / math.sqrt(2 * math.pi))
-    return (op.Mul(dy, op.Add(op.Add(op.Mul(t, 0.5), 0.5), op.Mul(x, density))),)
+    return (op.Mul(dy, SLOPES["gelu_tanh" if approximate == "tanh" else "gelu"].lower(op, x)),)
 
 
 @vjp("Mish")

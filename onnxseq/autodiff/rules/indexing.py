@@ -8,11 +8,14 @@ from onnx_ir import DataType, Value
 
 from onnxseq.autodiff.registry import Gradients, NoGradient, vjp
 from onnxseq.graph.building import (
+    FLOAT,
     INT64,
     Op,
     cast,
+    constant,
     count_to,
     dims,
+    dtype_of,
     rank,
     reshape_like,
     scatter_add,
@@ -21,6 +24,9 @@ from onnxseq.graph.building import (
     vector,
     zeros_like,
 )
+from onnxseq.graph.emit import emit
+from onnxseq.model.for_training import padding_row
+from onnxseq.ops.dense import GatherGrad
 
 
 @vjp("GatherND", inputs=(0,), knows=("batch_dims",))
@@ -46,11 +52,19 @@ def scatter_flat(op: Op, dy: Value, positions: Value, x: Value) -> Value:
 
 
 @vjp("Gather", inputs=(0,))
-def gather(op: Op, dy: Value, x: Value, indices: Value, *, axis: int = 0) -> Gradients:
+def gather(op: Op, dy: Value, x: Value, indices: Value, *, y: Any, axis: int = 0) -> Gradients:
     axis %= rank(x)
     flat = shaped(op.Reshape(cast(op, indices, INT64), [-1]), [None])
     shape = vector(op, op.Shape(x, end=axis), size(op, flat), op.Shape(x, start=axis + 1))
     rows = shaped(op.Reshape(dy, shape, allowzero=1), [*dims(x)[:axis], None, *dims(x)[axis + 1 :]])
+    if (padding := padding_row(y.producer())) is not None:
+        is_padding = op.Reshape(op.Equal(flat, padding), [-1, *[1] * (rank(x) - 1)])
+        rows = shaped(op.Where(is_padding, constant(op, 0, dtype_of(x)), rows), dims(rows))
+    # A model of standard operators gets gradients of standard operators.
+    has_kernels = any(name.startswith("onnxseq.") for name in y.producer().graph.opset_imports)
+    if has_kernels and axis == 0 and rank(x) == 2 and x.dtype == FLOAT:
+        flat.dtype, rows.dtype = INT64, FLOAT
+        return (emit(op, GatherGrad(), rows, flat, x),)
     return (scatter_add(op, rows, flat, zeros_like(op, x), axis),)
 
 

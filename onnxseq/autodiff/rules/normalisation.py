@@ -7,17 +7,7 @@ from onnx_ir import Value
 from onnxseq.autodiff.registry import Gradients, vjp
 from onnxseq.autodiff.rules.broadcasting import unbroadcast
 from onnxseq.graph.building import Op, rank
-
-
-def _standardise(
-    op: Op, dz: Value, x: Value, axes: list[int], epsilon: float
-) -> tuple[Value, Value]:
-    """For z = (x - mean) / deviation over `axes`: the gradient of x, and z."""
-    centred = op.Sub(x, op.ReduceMean(x, axes))
-    deviation = op.Sqrt(op.Add(op.ReduceMean(op.Mul(centred, centred), axes), epsilon))
-    z = op.Div(centred, deviation)
-    along_z = op.Mul(z, op.ReduceMean(op.Mul(dz, z), axes))
-    return op.Div(op.Sub(op.Sub(dz, op.ReduceMean(dz, axes)), along_z), deviation), z
+from onnxseq.ops.dense.functions import standardise_backward
 
 
 def _per_channel(op: Op, parameter: Value, x: Value) -> Value:
@@ -39,7 +29,9 @@ def layer_norm(
     axis: int = -1,
     epsilon: float = 1e-5,
 ) -> Gradients:
-    dx, z = _standardise(op, op.Mul(dy, scale), x, list(range(axis % rank(x), rank(x))), epsilon)
+    dx, z = standardise_backward(
+        op, op.Mul(dy, scale), x, list(range(axis % rank(x), rank(x))), epsilon
+    )
     return dx, unbroadcast(op, op.Mul(dy, z), scale, x), bias and unbroadcast(op, dy, bias, x)
 
 
@@ -48,7 +40,7 @@ def instance_norm(
     op: Op, dy: Value, x: Value, scale: Value, bias: Value, *, epsilon: float = 1e-5
 ) -> Gradients:
     dz = op.Mul(dy, _per_channel(op, scale, x))
-    dx, z = _standardise(op, dz, x, list(range(2, rank(x))), epsilon)
+    dx, z = standardise_backward(op, dz, x, list(range(2, rank(x))), epsilon)
     return dx, _channel_sums(op, op.Mul(dy, z), x), _channel_sums(op, dy, x)
 
 
@@ -67,7 +59,7 @@ def batch_norm(
 ) -> Gradients:
     dz, dbias = op.Mul(dy, _per_channel(op, scale, x)), _channel_sums(op, dy, x)
     if training_mode:
-        dx, z = _standardise(op, dz, x, [0, *range(2, rank(x))], epsilon)
+        dx, z = standardise_backward(op, dz, x, [0, *range(2, rank(x))], epsilon)
         return dx, _channel_sums(op, op.Mul(dy, z), x), dbias
     spread = op.Add(variance, epsilon)
     deviation = op.Sqrt(spread)

@@ -25,8 +25,10 @@ from onnxseq.graph.building import (
     vector,
 )
 from onnxseq.ops.attention.tiles import Tiles, chunks_of, tiles_of
+from onnxseq.ops.dropout import Draws, dropped, kept_at
 
 LOWEST = float(np.finfo(np.float32).min)
+DRAWS_PER_QUERY = 2**32  # and head
 _T = TypeVar("_T")
 
 
@@ -65,8 +67,10 @@ class Body:
     empty batch has one query, of an empty sequence.
     """
 
-    def __init__(self, op: Op, settings: Settings, given: Operands[ir.Value]) -> None:
-        self.op, self.settings, self.given = op, settings, given
+    def __init__(
+        self, op: Op, settings: Settings, given: Operands[ir.Value], draws: Draws | None = None
+    ) -> None:
+        self.op, self.settings, self.given, self.draws = op, settings, given, draws
         width = dims(given.q)[1]
         if isinstance(width, int):
             self.head_size = vector(op, width // settings.heads)
@@ -76,7 +80,7 @@ class Body:
             self.scale = op.Reciprocal(op.Sqrt(op.Cast(self.head_size, to=FLOAT)))
         else:
             self.scale = constant(op, settings.scale / (settings.cap or 1), FLOAT)
-        self.q, self.k, self.v = (self._by_head(_with_spare(op, x)) for x in given[:3])
+        self.q, self.k, self.v = map(self.by_head, given[:3])
         self.query_positions, self.key_positions, self.open_keys = (
             x and _with_spare(op, x)
             for x in (given.query_positions, given.key_positions, given.open_keys)
@@ -101,7 +105,7 @@ class Body:
 
         def one(op: Op, number: ir.Value, going: ir.Value) -> Sequence[ir.Value]:
             first, end = (op.Gather(chunks.ends, op.Add(number, [more])) for more in (0, 1))
-            y = _Chunk(op, self, Tiles(*(op.Slice(x, first, end) for x in chunks.tiles))).result()
+            y = Chunk(op, self, Tiles(*(op.Slice(x, first, end) for x in chunks.tiles))).result()
             y = op.Pad(y, vector(op, 0, 0, op.Sub(chunks.rows, size(op, y)), 0))
             y.dtype = FLOAT
             return op.Identity(going), y
@@ -111,10 +115,10 @@ class Body:
         return self._gathered(op.Loop(count, constant(op, True), body=body), chunks.slots)
 
     def in_one_piece(self) -> ir.Value:
-        """Without a Loop, and so with more padding."""
+        """Without a Loop, and so with more padding and more memory."""
         op, counts = self.op, self.tiles.query_counts
         bases = op.Mul(count_to(op, size(op, counts)), largest(op, counts))
-        y = _Chunk(op, self, self.tiles).result()
+        y = Chunk(op, self, self.tiles).result()
         return self._gathered(y, segments.runs(op, bases, counts))
 
     def _gathered(self, y: ir.Value, slots: ir.Value) -> ir.Value:
@@ -123,8 +127,9 @@ class Body:
         rows.dtype = FLOAT
         return shaped(op.Gather(rows, op.Slice(slots, [0], size(op, q))), dims(q))
 
-    def _by_head(self, x: ir.Value) -> ir.Value:
-        return shaped(self.op.Reshape(x, vector(self.op, -1, self.head_size)), [None, None])
+    def by_head(self, x: ir.Value) -> ir.Value:
+        op = self.op
+        return shaped(op.Reshape(_with_spare(op, x), vector(op, -1, self.head_size)), [None, None])
 
     def _needed(self, whole: Sequence[ir.Value]) -> list[ir.Value]:
         """The keys outside its range count for a query that has no better one within."""
@@ -147,7 +152,7 @@ class Body:
         return [op.Where(has_one, *pair) for pair in zip(self.ranges, whole, strict=True)]
 
 
-class _Chunk:
+class Chunk:
     """Tiles, padded to one size. Scores are `[tiles, heads, queries, keys]`."""
 
     def __init__(self, op: Op, body: Body, tiles: Tiles) -> None:
@@ -159,31 +164,52 @@ class _Chunk:
         steps, times = count_to(op, self.height), count_to(op, self.width)
         #: `[tiles, 1, queries]` and `[tiles, 1, keys]`. Padding repeats the last query.
         self.queries = op.Add(first_queries, op.Min(steps, op.Sub(query_counts, 1)))
+        self.is_query = op.Less(steps, query_counts)
         self.is_key = op.Less(times, key_counts)
         self.keys = op.Where(self.is_key, op.Add(first_keys, times), -1)
         self.is_keyless = op.Equal(key_counts, 0)
 
     def result(self) -> ir.Value:
         """`[tiles * queries, heads * head size]`"""
-        op, body, (heads, key_heads, _, cap, *_) = self.op, self.body, self.settings
+        op, body, (heads, key_heads, *_) = self.op, self.body, self.settings
         q = op.Mul(self._take(body.q, self.queries, heads), body.scale)
         k, v = (self._take(x, self.keys, key_heads) for x in (body.k, body.v))
+        weights, sees = self._weights(self._capped(q, k))
+        y = self._grouped_product(self._dropped(weights), v, body.head_size)
+        y = op.Transpose(y if sees is None else op.Mul(y, sees), perm=[0, 2, 1, 3])
+        return shaped(op.Reshape(y, vector(op, -1, op.Mul(body.head_size, heads))), [None, None])
+
+    def _capped(self, q: ir.Value, k: ir.Value) -> ir.Value:
+        op, cap = self.op, self.settings.cap
         scores = self._grouped_product(q, flipped(op, k), self.width)
         for term in self._relative_terms(q, k):
             scores = op.Add(scores, term)
-        scores = op.Mul(op.Tanh(scores), constant(op, cap, FLOAT)) if cap else scores
+        return op.Mul(op.Tanh(scores), constant(op, cap, FLOAT)) if cap else scores
+
+    def _weights(self, scores: ir.Value) -> tuple[ir.Value, ir.Value | None]:
+        op = self.op
         if (table := self.given.distance_bias) is not None:
             found = op.Gather(table, self._places_in(table), axis=1)
             scores = op.Add(scores, op.Transpose(found, perm=[1, 0, 2, 3]))
         scores, sees = self._biased(scores)
-        y = self._grouped_product(op.Softmax(scores, axis=-1), v, body.head_size)
-        y = op.Transpose(y if sees is None else op.Mul(y, sees), perm=[0, 2, 1, 3])
-        return shaped(op.Reshape(y, vector(op, -1, op.Mul(body.head_size, heads))), [None, None])
+        return op.Softmax(scores, axis=-1), sees
+
+    def _dropped(self, weights: ir.Value) -> ir.Value:
+        op, draws = self.op, self.body.draws
+        if draws is None or not draws.ratio:
+            return weights
+        firsts = op.Mul(self._rows(self.queries, self.settings.heads), DRAWS_PER_QUERY)
+        indices = op.Add(op.Unsqueeze(firsts, [3]), op.Unsqueeze(self.keys, [2]))
+        ratio, weights.dtype = constant(op, draws.ratio, FLOAT), FLOAT
+        return dropped(op, weights, kept_at(op, indices, draws.seed, ratio), ratio)
+
+    def _rows(self, steps: ir.Value, heads: int) -> ir.Value:
+        """Of each head of these steps, in a tensor that `by_head` has made."""
+        each = constant(self.op, np.arange(heads)[:, np.newaxis], INT64)
+        return self.op.Add(self.op.Mul(steps, heads), each)
 
     def _take(self, x: ir.Value, steps: ir.Value, heads: int) -> ir.Value:
-        each = constant(self.op, np.arange(heads)[:, np.newaxis], INT64)
-        rows = self.op.Add(self.op.Mul(steps, heads), each)
-        return shaped(self.op.Gather(x, rows), [None, heads, None, None])
+        return shaped(self.op.Gather(x, self._rows(steps, heads)), [None, heads, None, None])
 
     def _grouped_product(self, a: ir.Value, b: ir.Value, columns: ir.Value) -> ir.Value:
         """The heads that share a key head are more rows of one product."""
@@ -238,7 +264,7 @@ class _Chunk:
         """The scores, and a factor that is 0 for a query that has none above -inf."""
         op, settings, given = self.op, self.settings, self.given
         zero, fill, lowest = (constant(op, x, FLOAT) for x in (0, settings.fill, -np.inf))
-        added = zero if given.bias is None else self._bias(given.bias)
+        added = zero if given.bias is None else op.Gather(self.body.bias, self._places_in_bias())
         if (is_open := self._open()) is not None:
             added = op.Where(is_open, added, fill if settings.replaces else op.Add(added, fill))
             # Adding the lowest float replaces any score that is finite.
@@ -263,8 +289,9 @@ class _Chunk:
         within = op.And(op.GreaterOrEqual(keys, first), op.Less(keys, end))
         return within if flags is None else op.And(within, flags)
 
-    def _bias(self, bias: ir.Value) -> ir.Value:
-        op, body = self.op, self.body
+    def _places_in_bias(self) -> ir.Value:
+        op, body, bias = self.op, self.body, self.given.bias
+        assert bias is not None
         indices = bias_indices(
             op,
             bias,
@@ -274,8 +301,7 @@ class _Chunk:
             self._by_key(body.key_positions),
         )
         # Those of an empty bias, which only the padding reads, could be anywhere.
-        within = op.Clip(indices, constant(op, 0, INT64), op.Squeeze(op.Size(bias)))
-        return op.Gather(body.bias, within)
+        return op.Clip(indices, constant(op, 0, INT64), op.Squeeze(op.Size(bias)))
 
 
 def _with_spare(op: Op, x: ir.Value) -> ir.Value:

@@ -14,7 +14,7 @@ from onnxseq.graph.definition import LARGEST
 from onnxseq.ops.attention.body import Operands
 
 if TYPE_CHECKING:
-    from onnxseq.ops.attention.general import GeneralAttention
+    from onnxseq.ops.attention.general import GeneralAttending
 
 _QKV = "q of shape [queries, heads * head size], and k and v of [keys, key_heads * head size]"
 _OWNERS = "one owner per query, within the batch"
@@ -24,6 +24,7 @@ _OPEN = "open_keys with one flag per key"
 _BIAS = "bias of shape [batch or 1, heads or 1, query positions or 1, key positions]"
 _DISTANCES = "distance_bias of shape [heads or 1, an odd number]"
 _RELATIVE = "buckets of shape [2, an odd number], within relative tables of one shape, as wide as q"
+REQUIRED = 7  # The first so many.
 #: The type and the rank of each input, and what an error asks for.
 FORMS = (
     *[("float32", 2, _QKV)] * 3,
@@ -39,13 +40,13 @@ FORMS = (
 )
 
 
-def check_ranks(attention: GeneralAttention, ranks: Sequence[int | None]) -> None:
+def check_ranks(attention: GeneralAttending, ranks: Sequence[int | None]) -> None:
     for found, (_, wanted, expected) in zip(ranks, FORMS, strict=True):
         attention.expect(found in (None, wanted), expected)
     attention.expect((ranks[-3] is None) == (ranks[-2] is ranks[-1] is None), _RELATIVE)
 
 
-def check_arrays(attention: GeneralAttention, given: Any) -> None:
+def check_arrays(attention: GeneralAttending, given: Any) -> None:
     (queries, width), keys, batch = given.q.shape, len(given.k), len(given.lengths)
     shared = (keys, width // attention.heads * attention.key_heads)
     attention.expect(
@@ -78,7 +79,7 @@ def check_arrays(attention: GeneralAttention, given: Any) -> None:
 class Guards:
     """The same checks, as nodes. Those that layers share come before the plan that they share."""
 
-    def __init__(self, op: Op, attention: GeneralAttention) -> None:
+    def __init__(self, op: Op, attention: GeneralAttending) -> None:
         self.op, self.attention = op, attention
 
     def applied(self, given: Any) -> Operands[ir.Value]:

@@ -2,18 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
 import onnx_ir as ir
 
 from onnxseq.graph import checks, segments
-from onnxseq.graph.building import Op, dims, rank, reshape, shaped, size, vector
+from onnxseq.graph.building import INT64, Op, count_to, dims, rank, reshape, shaped, size, vector
 from onnxseq.graph.definition import Operator, operator
 from onnxseq.graph.emit import emit
 from onnxseq.ops.attention import gradient_body
 from onnxseq.ops.attention.body import Body, Operands, Settings
+from onnxseq.ops.attention.general import GeneralAttention
+from onnxseq.ops.dropout import Dropping
 from onnxseq.ops.sequences import split
 
 Array = np.ndarray
@@ -60,7 +62,7 @@ class Attending(Operator):
         for index, steps in enumerate(sequences):
             for head in range(self.heads if len(steps) else 0):
                 part, where = (steps, slice(head * width, (head + 1) * width)), None
-                scores = (q[part].astype(np.float64) @ k[part].T * width**-0.5).astype(np.float32)
+                scores = (q[part].astype(np.float64) @ k[part].T * width**-0.5).astype(q.dtype)
                 if bias is not None:
                     rows, heads, queries, _ = bias.shape
                     own = positions[steps]
@@ -121,16 +123,22 @@ class Attending(Operator):
 
 
 @operator("onnxseq.attention")
-class Attention(Attending):
+class Attention(Attending, Dropping):
     """`softmax(q @ k.T / sqrt(head size) + bias) @ v` for each sequence and each head.
 
     `q`, `k`, `v` and the result are `[total steps, heads * head size]`. `bias` is a padded
     model's additive mask or position bias, `[batch or 1, heads or 1, steps or 1, steps]`, and
     `positions`, `int64[total steps]`, says where each step is along its last two axes. A query
-    whose bias is `-inf` for every key gives zeros.
+    whose bias is `-inf` for every key gives zeros. `dropout` stands for a Dropout of that ratio on
+    the softmax's weights, which only training turns on.
     """
 
     heads: int
+    dropout: float | None = None
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.check_ratios()
 
     def reference(
         self,
@@ -152,6 +160,22 @@ class Attention(Attending):
         q, lengths = self._checked(op, (q, k, v), lengths, bias, positions)
         given = Operands(q, k, v, lengths, segments.owners_of(op, lengths), positions, positions)
         return Body(op, Settings(self.heads, self.heads), given._replace(bias=bias)).in_chunks()
+
+    def as_general(
+        self, op: Op, q: Any, k: Any, v: Any, lengths: Any, bias: Any = None, positions: Any = None
+    ) -> tuple[GeneralAttention, Operands[ir.Value]]:
+        """The same, for heads of a known size."""
+        self.expect(isinstance(width := dims(q)[1], int), "heads of a fixed size")
+        places = positions or count_to(op, size(op, k)), segments.owners_of(op, lengths)
+        for x in places:
+            x.dtype = INT64
+        scale = (int(str(width)) // self.heads) ** -0.5
+        general = GeneralAttention(self.heads, self.heads, scale, dropout=self.dropout)
+        return general, Operands(q, k, v, lengths, places[1], places[0], places[0], bias=bias)
+
+    def with_dropout(self, op: Op, next_seed: Callable[[], ir.Value], *values: Any) -> ir.Value:
+        general, given = self.as_general(op, *values)
+        return general.with_dropout(op, next_seed, *given)
 
     def vjp(self, op: Op, dy: ir.Value, *inputs: ir.Value) -> tuple[ir.Value | None, ...]:
         shares = (*emit(op, AttentionGrad(self.heads), dy, *inputs), None)

@@ -8,10 +8,11 @@ from typing import Any, ClassVar, Generic, NamedTuple, TypeVar
 import numpy as np
 import onnx_ir as ir
 
-from onnxseq.graph.building import Op, dims, rank, shaped, vector
+from onnxseq.graph.building import FLOAT, Op, constant, dims, rank, shaped, vector
 from onnxseq.graph.checks import check_name
 from onnxseq.graph.definition import Operator
 from onnxseq.ops.dense.functions import ACTIVATIONS, NORMS, normalise, normalised
+from onnxseq.ops.dropout import Dropping
 
 Array = np.ndarray
 _T = TypeVar("_T")
@@ -39,7 +40,7 @@ class Parts(NamedTuple, Generic[_T]):
     norm_bias: _T | None = None
 
 
-class Block(Operator):
+class Block(Dropping):
     """Holds float32 weights. The int8 forms change `sizes`, `times` and `multiply`."""
 
     dtypes = ("float32",)
@@ -51,16 +52,13 @@ class Block(Operator):
     activation = norm = "none"
     transposed = False
     epsilon = 1e-5
+    dropout: float | None = None
+    hidden_dropout: float | None = None
 
     def __post_init__(self) -> None:
-        self.expect(
-            self.activation in tuple(ACTIVATIONS), "activation none, gelu, gelu_tanh, relu or silu"
-        )
-        self.expect(self.norm in (type(self).norm, *NORMS), "a norm that is layer or rms")
-        is_number = isinstance(self.epsilon, float | np.floating)
-        self.expect(
-            is_number and 0 <= self.epsilon < np.inf, "an epsilon that is finite and not negative"
-        )
+        check_activation(self, self.activation)
+        check_norm(self, self.norm, type(self).norm, self.epsilon)
+        self.check_ratios()
 
     def label(self) -> str:
         return type(self).__name__
@@ -119,7 +117,7 @@ class Block(Operator):
             y = y.reshape(parts.residual.shape) + parts.residual
         if self.norm != "none":
             y = normalised(y, self.norm, self.epsilon, parts.norm_scale, parts.norm_bias)
-        results = tuple(result.astype(np.float32) for result in (y, *others))
+        results = tuple(result.astype(parts.x.dtype) for result in (y, *others))
         return results if others else results[0]
 
     def lower(self, op: Op, *values: ir.Value | None) -> Any:
@@ -135,7 +133,12 @@ class Block(Operator):
 
         depth = self.sizes(parts.products[0])[0] if parts.products else width
         x = self._of_width(op, parts.x, depth, _ROWS)
-        y, *others = self._results(x, parts.products, affine, activate, op.Mul)
+
+        def idle(x: ir.Value, ratio: float) -> ir.Value:
+            """For whoever inlines this body, and then trains."""
+            return op.Dropout(x, constant(op, ratio, FLOAT))
+
+        y, *others = self._results(x, parts.products, affine, activate, op.Mul, idle)
         if parts.residual is not None:
             residual = self._of_width(op, parts.residual, width, _RESIDUAL)
             name = check_name(self.label(), _RESIDUAL)
@@ -153,12 +156,17 @@ class Block(Operator):
         affine: Callable[[_T, Sequence[Product[_T]]], list[_T]],
         activate: Callable[[_T], _T],
         multiply: Callable[[_T, _T], _T],
+        drop: Callable[[_T, float], _T] | None = None,
     ) -> list[_T]:
+        def dropped(y: _T, ratio: float | None) -> _T:
+            return drop(y, ratio) if drop and ratio else y
+
         if not self.has_hidden:
-            return list(map(activate, affine(x, products))) or [x]
+            return [dropped(activate(y), self.dropout) for y in affine(x, products)] or [x]
         up, down, *gate = products
         first, *second = affine(x, [*gate, up])
-        return affine(multiply(activate(first), *second) if second else activate(first), [down])
+        hidden = multiply(activate(first), *second) if second else activate(first)
+        return [dropped(affine(dropped(hidden, self.hidden_dropout), [down])[0], self.dropout)]
 
     def _check(self, parts: Parts[Any]) -> int:
         """Refuses the sizes that are known not to fit, and returns the first result's width."""
@@ -188,6 +196,16 @@ class Block(Operator):
         shape = vector(op, op.Shape(x, end=rank(x) - 1), width)
         checked = op.Reshape(x, shape, allowzero=1, _name=check_name(self.label(), expected))
         return shaped(checked, [*dims(x)[:-1], width])
+
+
+def check_activation(layer: Operator, name: str) -> None:
+    layer.expect(name in tuple(ACTIVATIONS), "activation none, gelu, gelu_tanh, relu or silu")
+
+
+def check_norm(layer: Operator, name: str, usual: str, epsilon: float) -> None:
+    layer.expect(name in (usual, *NORMS), "a norm that is layer or rms")
+    is_number = isinstance(epsilon, float | np.floating)
+    layer.expect(is_number and 0 <= epsilon < np.inf, "an epsilon that is finite and not negative")
 
 
 def biased(op: Op, y: ir.Value, product: Product[ir.Value]) -> ir.Value:

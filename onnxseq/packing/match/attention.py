@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -15,6 +16,7 @@ from onnxseq.analysis.dataflow import SHUT
 from onnxseq.analysis.facts import Facts
 from onnxseq.analysis.layout import Layout, Sizes, factors
 from onnxseq.errors import Left
+from onnxseq.model.for_training import idle_ratio
 from onnxseq.packing.match.formulas import Formula, Grid, values_of
 from onnxseq.packing.match.masking import Masking, Term
 from onnxseq.packing.match.operands import Scale
@@ -72,6 +74,11 @@ class FoundAttention(Packable):
     @property
     def covers(self) -> Sequence[ir.Node]:
         return self.inner
+
+    @property
+    def dropout(self) -> float | None:
+        """The share of its weights that training drops."""
+        return 1 - math.prod(1 - (idle_ratio(node) or 0) for node in self.inner) or None
 
     @property
     def gains_when_whole(self) -> bool:

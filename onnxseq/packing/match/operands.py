@@ -11,6 +11,7 @@ from onnxseq.analysis import layout as layouts
 from onnxseq.analysis.algebra import fixed
 from onnxseq.analysis.facts import Facts
 from onnxseq.analysis.layout import Axis, Layout, Sizes
+from onnxseq.model.for_training import idle_ratio
 from onnxseq.model.nodes import RESHAPES, attribute, kind, operands
 
 
@@ -52,9 +53,9 @@ def scale_of(node: ir.Node, index: int, facts: Facts) -> Scale | None:
 
 
 def passes_on(node: ir.Node, facts: Facts) -> bool:
+    """Whether it changes nothing, in training too."""
     if kind(node) == "Dropout":
-        training = operands(node, 3)[2]
-        return training is None or facts.constant(training) == 0
+        return idle_ratio(node) == 0
     same_type = facts.dtype(operands(node, 1)[0]) == facts.dtype(node.outputs[0])
     return kind(node) in ("Identity", "Cast", "CastLike") and same_type
 

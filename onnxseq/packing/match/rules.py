@@ -24,6 +24,7 @@ from onnxseq.analysis.layout import (
     packed_axis,
 )
 from onnxseq.graph.building import FLOAT
+from onnxseq.model.for_training import is_idle
 from onnxseq.model.nodes import (
     ELEMENTWISE,
     REDUCTIONS,
@@ -156,11 +157,14 @@ def _call(site: Site) -> Packable | None:
     return found if is_alike and packed_axis(site.layout, -1) is not None else None
 
 
-@_rule(*RESHAPES, "Expand", "Dropout")
+@_rule("Dropout")
+def _dropout(site: Site) -> Packable | None:
+    """It stays, for a Trainer."""
+    return site.same_node({0: site.layout}, [site.layout]) if is_idle(site.node) else None
+
+
+@_rule(*RESHAPES, "Expand")
 def _reshape(site: Site) -> Packable | None:
-    training = operands(site.node, 3)[2] if kind(site.node) == "Dropout" else None
-    if training is not None and site.facts.constant(training) != 0:
-        return None
     result = site.layout and layouts.reshaped(site.layout, site.shape, site.sizes)
     if not result:
         return _repeat(site) if kind(site.node) == "Expand" else None

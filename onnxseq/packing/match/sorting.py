@@ -8,6 +8,7 @@ import onnx_ir as ir
 
 from onnxseq.analysis.algebra import Size, fixed, product
 from onnxseq.analysis.facts import Facts
+from onnxseq.model.for_training import is_idle
 from onnxseq.model.nodes import ELEMENTWISE, RESHAPES, attribute, behind, kind, needed, operands
 from onnxseq.ops.rnn.standard import CELLS
 
@@ -91,4 +92,4 @@ def _treats_rows_alike(node: ir.Node, is_sorted: set[ir.Value], batch: Size, fac
         return shape[attribute(node, "axis", 0)] != batch
     if kind(node) == "MatMul":
         return shape[-1] != batch and facts.is_weight(inputs[1])
-    return kind(node) in (*ELEMENTWISE, *CELLS, "Transpose")
+    return kind(node) in (*ELEMENTWISE, *CELLS, "Transpose") or is_idle(node)

@@ -14,6 +14,7 @@ from onnxseq.analysis.facts import Facts
 from onnxseq.analysis.layout import Axis, Layout, Sizes, factors
 from onnxseq.errors import Left
 from onnxseq.graph.building import FLOAT
+from onnxseq.model.for_training import idle_ratio
 from onnxseq.model.nodes import RESHAPES, attribute, kind, operands
 from onnxseq.ops.attention.body import LOWEST
 from onnxseq.packing.match.assembly import Assembly
@@ -113,7 +114,9 @@ def _mixing(
             return None
         elif kind(node := next(iter(users.values()))) in RESHAPES:
             layout = layouts.reshaped(layout, facts.dims(node.outputs[0]), sizes)
-        elif not passes_on(node, facts) and not _zeroes_shut_keys(node, scores, facts):
+        elif not (
+            idle_ratio(node) or passes_on(node, facts) or _zeroes_shut_keys(node, scores, facts)
+        ):
             return None
         covers.append(node)
         weights = node.outputs[0]
