@@ -15,6 +15,7 @@ from onnxseq.autodiff.prepare import prepare
 from onnxseq.autodiff.stored_elsewhere import with_weights_gathered
 from onnxseq.checking.compare import Difference, worst
 from onnxseq.checking.precise import Precise, widened
+from onnxseq.checking.stops import Holding
 from onnxseq.errors import Error
 from onnxseq.model.protos import walk
 from onnxseq.runtime.feeds import Feeds
@@ -67,6 +68,8 @@ class FiniteDifferences:
         """
         rng = np.random.default_rng(0)
         point = {name: widened(array) for name, array in (self._weights | feeds).items()}
+        if isinstance(self._forward, Holding):
+            point |= self._forward.held_at(point)
         gradients = {name: widened(results[name + SUFFIX]) for name in self._ports.wrt}
         for name, gradient in gradients.items():
             if gradient.shape != point[name].shape or not np.isfinite(gradient).all():

@@ -21,6 +21,7 @@ from onnxseq.checking.gradients import FiniteDifferences, differenced, forward_p
 from onnxseq.checking.loop import TRUTH, Comparison
 from onnxseq.checking.precise import Precise
 from onnxseq.checking.report import Check, Report, require
+from onnxseq.checking.stops import Holding, has_stops
 from onnxseq.checking.tolerance import Tolerance
 from onnxseq.errors import Error, InputError
 from onnxseq.model.editor import exposing
@@ -108,7 +109,8 @@ class Validator(Comparison):
         problem = self._frozen_output(case.feeds, expected) or self._changed(case.feeds, expected)
         yield Check(case.name, TRUTH, problem=problem)
         if self.ports is not None:
-            differences = FiniteDifferences(self._precise, self.ports)
+            forward = Holding(self._forward) if has_stops(self._forward) else self._precise
+            differences = FiniteDifferences(forward, self.ports)
             found = differences.check(case.feeds, expected, self.tolerance.base)
             yield Check(case.name, "finite differences", found.largest, found.problem)
 

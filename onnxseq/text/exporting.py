@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from onnx_ir.passes.common import RemoveUnusedNodesPass
 
 from onnxseq.checking.compare import TOLERANCE, compare
 from onnxseq.errors import CheckFailed, Error
@@ -67,8 +68,10 @@ def export_transformer(folder: Path, settings: Settings, with_types: bool, path:
             dynamic_shapes=(({0: "batch", 1: "steps"},) * len(names),),
             input_names=names,
             output_names=[result],
+            optimize=False,
             verbose=False,
         )
+        _optimise(program, {name for name, _ in module.named_parameters(remove_duplicate=False)})
         _expect_free_sizes(program.exported_program, settings)
         program.save(path, external_data=True)
         del program
@@ -100,6 +103,15 @@ def _load(transformers: Any, folder: Path, settings: Settings) -> Any:
         raise Error(f"the model's weights lack {missing[0]}, which would be random")
     model.config.use_cache = False
     return model
+
+
+def _optimise(program: Any, parameters: set[str]) -> None:
+    """As inputs, parameters are not folded, or merged where equal, so they train as PyTorch's."""
+    graph, given = program.model.graph, list(program.model.graph.inputs)
+    graph.inputs.extend(w for name, w in graph.initializers.items() if name in parameters)
+    program.optimize()
+    graph.inputs[:] = given
+    RemoveUnusedNodesPass()(program.model)
 
 
 def _expect_free_sizes(program: Any, settings: Settings) -> None:

@@ -52,7 +52,7 @@ class TextModel:
         pipeline = self._pipeline
         pipeline.expect("embed", "embed")
         prompt, dimensions = pipeline.prompt(prompt, prompt_name), pipeline.dimensions(dimensions)
-        listed = _listed(texts)
+        listed = listed_texts(texts)
         vectors = self._stacked(listed, prompt, pipeline.width if not listed else 0)
         if normalize is None and pipeline.settings.normalize:
             vectors = unit(vectors)
@@ -65,7 +65,7 @@ class TextModel:
         pipeline.expect("classify", "rerank")
         if not isinstance(query, str):
             raise InputError(f"expected a query that is a str, got {type(query).__name__}")
-        pairs = [(query, text) for text in _listed(texts)]
+        pairs = [(query, text) for text in listed_texts(texts)]
         logits = self._stacked(pairs, pipeline.prompt(None, None), len(settings.labels))
         scores = SCORES[settings.rerank_activation](logits)
         return _as_given(texts, scores[:, 0] if len(settings.labels) == 1 else scores)
@@ -74,7 +74,7 @@ class TextModel:
         """For each text or pair, its best `label`, that `score`, and the `scores` of all."""
         settings = self._pipeline.settings
         self._pipeline.expect("classify", "classify")
-        logits = self._stacked(_listed(texts, pairs=True), "", len(settings.labels))
+        logits = self._stacked(listed_texts(texts, pairs=True), "", len(settings.labels))
         scores = SCORES[settings.classify_activation](logits)
         return _as_given(texts, [labelled(row, settings.labels) for row in scores])
 
@@ -82,7 +82,7 @@ class TextModel:
         """For each text, its entities: `entity_group`, `score`, `word`, `start` and `end`."""
         pipeline, found = self._pipeline, []
         pipeline.expect("tag", "tag")
-        for part in _parts(_listed(texts)):
+        for part in _parts(listed_texts(texts)):
             tokens, words = pipeline.tokenizer.encode_words(part)
             rows = zip(part, words, pipeline.engine.run(tokens.ids, tokens.types), strict=True)
             found += [entities(*row, pipeline.settings, pipeline.tokenizer) for row in rows]
@@ -110,7 +110,11 @@ class TextModel:
         return result
 
 
-def _listed(texts: Any, pairs: bool = False) -> list[Any]:
+def pipeline_of(model: TextModel) -> Pipeline:
+    return model._pipeline
+
+
+def listed_texts(texts: Any, pairs: bool = False) -> list[Any]:
     if isinstance(texts, str):
         return [texts]
     # A set has no order to give results in, and a table would give the names of its columns.

@@ -41,9 +41,7 @@ def save(path: PathLike, state: Mapping[str, np.ndarray], progress: Progress | N
         )
 
 
-def load(
-    path: PathLike, like: Mapping[str, np.ndarray]
-) -> tuple[dict[str, np.ndarray], Progress | None]:
+def read(path: PathLike) -> tuple[dict[str, np.ndarray], Progress | None]:
     arrays = read_arrays(path)
     try:
         header = json.loads(arrays[_HEADER].tobytes())
@@ -57,6 +55,12 @@ def load(
         progress = header["fit"] and _progress(**header["fit"])
     except (KeyError, TypeError, ValueError, AttributeError, RecursionError):
         raise Error(f"{path} is not an onnxseq checkpoint, or is damaged") from None
+    return state, progress
+
+
+def fitted(
+    path: PathLike, state: dict[str, np.ndarray], like: Mapping[str, np.ndarray]
+) -> dict[str, np.ndarray]:
     # A learned scale that an earlier export folded into a constant starts as it is now.
     state = {n: a for n, a in like.items() if a.size == 1 and a.dtype.kind == "f"} | state
     for name in (*like, *state):
@@ -66,7 +70,7 @@ def load(
                 f"{path} is of another model, optimizer or set of frozen weights: "
                 f"for {name} it has {has}, and this trainer has {needs}"
             )
-    return {name: np.require(state[name], requirements=["C", "A", "W"]) for name in like}, progress
+    return {name: np.require(state[name], requirements=["C", "A", "W"]) for name in like}
 
 
 def _progress(plan: dict, history: list, batches: int, total: float, count: float) -> Progress:

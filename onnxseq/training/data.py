@@ -35,11 +35,14 @@ class DataSet:
 
     def batches(self, order: np.ndarray, batch_size: int, skip: int = 0) -> Iterator[Feeds]:
         for start in range(skip * batch_size, self.size, batch_size):
-            chosen, feeds = order[start : start + batch_size], {}
-            for port, column in zip(self._ports, self._columns, strict=True):
-                if port.ragged:
-                    feeds[port.name] = np.concatenate([column[i] for i in chosen.tolist()])
-                    feeds[port.lengths] = column.lengths[chosen]
-                else:
-                    feeds[port.name] = column[chosen]
-            yield feeds
+            yield self.batch(order[start : start + batch_size])
+
+    def batch(self, chosen: np.ndarray) -> Feeds:
+        feeds = {}
+        for port, column in zip(self._ports, self._columns, strict=True):
+            if port.ragged:
+                feeds[port.name] = np.concatenate([column[i] for i in chosen.tolist()])
+                feeds[port.lengths] = column.lengths[chosen]
+            else:
+                feeds[port.name] = column[chosen]
+        return feeds

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import onnx_ir as ir
@@ -27,16 +27,17 @@ from onnxseq.graph.building import (
 )
 from onnxseq.model.editor import claim
 from onnxseq.model.reading import ModelSource, read_model
-from onnxseq.model.signature import Port
+from onnxseq.model.signature import Port, Tree
 from onnxseq.training.logits import logits_of
 
 TARGET = "target"
+CONTRASTIVE = "contrastive"
 
 
 class Loss(NamedTuple):
     mean: Value
     items: Value
-    targets: list[Port]
+    targets: Sequence[Tree]
 
 
 class Prediction:
@@ -44,6 +45,7 @@ class Prediction:
 
     def __init__(self, op: Op, graph: ir.Graph, output: Port) -> None:
         self.op, self.graph, self.port = op, graph, output
+        self.inputs = {str(value.name): value for value in graph.inputs}
         self.outputs = {str(value.name): value for value in graph.outputs}
         self.y = self.outputs[output.name]
 
@@ -126,7 +128,7 @@ def squared_error(prediction: Prediction) -> Loss:
 
 
 def own_graph(prediction: Prediction, source: ModelSource) -> Loss:
-    """Inputs that are named like the model's outputs get those. The others are the targets."""
+    """Inputs that are named like the model's outputs or inputs get those. The rest are targets."""
     op, model = prediction.op, prepare(read_model(source))
     graph, result = model.graph, model.graph.outputs[0]
     if len(graph.outputs) != 1 or result.shape is None or any(d != 1 for d in result.shape):
@@ -141,6 +143,8 @@ def own_graph(prediction: Prediction, source: ModelSource) -> Loss:
         name = str(formal.name)
         if name in prediction.outputs:
             actual[name] = prediction.outputs[name]
+        elif name in prediction.inputs:
+            actual[name] = _taken_as(op, prediction.inputs[name], formal)
         elif name.removesuffix("_lengths") not in names - {name}:
             ragged = f"{name}_lengths" in names and prediction.port.ragged
             actual[name], port = prediction.target(name, dtype_of(formal), dims(formal), ragged)
@@ -158,6 +162,17 @@ def own_graph(prediction: Prediction, source: ModelSource) -> Loss:
     op.functions.update(model.functions)
     mean = shaped(op.Reshape(cast(op, total, FLOAT), vector(op)), [])
     return Loss(mean, op.Constant(value_float=1.0), targets)
+
+
+def _taken_as(op: Op, x: Value, formal: Value) -> Value:
+    """A mask of integers or flags serves a loss that takes floats."""
+    has_rank = x.shape is None or formal.shape is None or rank(x) == rank(formal)
+    if not has_rank or (x.dtype != formal.dtype and not dtype_of(formal).is_floating_point()):
+        raise Error(
+            f"the loss takes {x.name} as {formal.type}{formal.shape}, "
+            f"and the model as {x.type}{x.shape}"
+        )
+    return cast(op, x, dtype_of(formal))
 
 
 BUILT_IN: dict[str, Callable[..., Loss]] = {

@@ -13,23 +13,27 @@ import numpy as np
 import onnx
 import onnx_ir as ir
 
+from onnxseq.analysis.roles import roles_of
 from onnxseq.autodiff.prepare import for_backward, prepare
 from onnxseq.autodiff.sweep import backward
 from onnxseq.autodiff.weights import weights_of
 from onnxseq.errors import Error
 from onnxseq.graph import checks
 from onnxseq.graph.building import FLOAT, INT64, Op, constant, shaped, zeros_like
-from onnxseq.graph.emit import tidy
+from onnxseq.graph.emit import emit, tidy
 from onnxseq.model import signature
 from onnxseq.model.editor import claim, editing
+from onnxseq.model.for_training import Notes
 from onnxseq.model.reading import ModelSource
 from onnxseq.model.signature import Port, Signature, leaves
-from onnxseq.training import dropout, losses
+from onnxseq.ops.optimizer import SumOfSquares
+from onnxseq.training import contrastive, dropout, losses
 from onnxseq.training.optimizers import SGD, AdamW
 
 METADATA_KEY = "onnxseq.step"
 FORMAT_VERSION = 1
 LOSS, COUNT, STEP, RATE, NEXT = "loss", "loss_count", "step", "learning_rate", "_next"
+LOSSES = (*losses.BUILT_IN, losses.CONTRASTIVE)
 
 
 @dataclass(frozen=True)
@@ -41,6 +45,10 @@ class Recipe:
     clip_norm: float | None
     frozen: Sequence[str]
     seed: int
+    #: Whether the sides of a contrastive loss come as one batch.
+    joins_sides: bool = False
+    #: Weights to train though the file has them as frozen.
+    thawed: Sequence[str] = ()
 
 
 @dataclass
@@ -52,12 +60,12 @@ class StepGraph:
 
 
 def step_graph(source: onnx.ModelProto, recipe: Recipe) -> StepGraph:
-    model = prepare(source)
+    model = _prepared(source, recipe)
     graph, step = model.graph, ir.val(STEP, INT64, [])
     claim(graph, [STEP, RATE])
     dropout.activate(model, step, recipe.seed)
     calls, candidates = _with_loss(model, source, recipe)
-    weights = _trainable(model, candidates, recipe.frozen)
+    weights = _trainable(model, candidates, recipe)
     path = for_backward(model, weights, [LOSS])
     loss = graph.outputs[0]
 
@@ -66,6 +74,8 @@ def step_graph(source: onnx.ModelProto, recipe: Recipe) -> StepGraph:
     with editing(model, "step") as op:
         grads = backward(op, path, {loss: constant(op, 1, FLOAT)})
         gradients = [grads[w] if w in grads else zeros_like(op, w) for w in weights]
+        for weight, gradient in zip(weights, gradients, strict=True):
+            gradient.type, gradient.shape = weight.type, weight.shape
         results = [op.Add(step, 1)]
         update = recipe.optimizer.updater(
             op, rate, _scale(op, loss, gradients, recipe.clip_norm), results[0]
@@ -94,11 +104,18 @@ def step_graph(source: onnx.ModelProto, recipe: Recipe) -> StepGraph:
 
 def loss_graph(source: onnx.ModelProto, recipe: Recipe, weights: Sequence[str]) -> onnx.ModelProto:
     """The loss alone, without dropout, from the data and these weights."""
-    model = prepare(source)
+    model = _prepared(source, recipe)
     dropout.deactivate(model)
     _with_loss(model, source, recipe)
     _as_inputs(model.graph, [model.graph.initializers[name] for name in weights])
     return _finish(model)
+
+
+def _prepared(source: onnx.ModelProto, recipe: Recipe) -> ir.Model:
+    model = prepare(source)
+    if recipe.loss == losses.CONTRASTIVE and not recipe.joins_sides:
+        contrastive.add_second_side(model)
+    return model
 
 
 def _with_loss(
@@ -106,11 +123,15 @@ def _with_loss(
 ) -> tuple[Signature, list[ir.Value]]:
     """Makes the loss and its count the only outputs. Returns the model's own weights too."""
     graph, calls = model.graph, Signature.of(source)
-    candidates = weights_of(model, graph.outputs)
+    candidates = weights_of(model, graph.outputs, and_frozen=True)
     with editing(model, "loss") as op:
         prediction = losses.Prediction(op, graph, _judged(calls, recipe.output))
-        if not isinstance(recipe.loss, str) or recipe.loss not in losses.BUILT_IN:
+        if not isinstance(recipe.loss, str) or recipe.loss not in LOSSES:
             loss = losses.own_graph(prediction, recipe.loss)
+        elif recipe.loss == losses.CONTRASTIVE and recipe.joins_sides:
+            loss = contrastive.of_one_batch(prediction)
+        elif recipe.loss == losses.CONTRASTIVE:
+            loss = contrastive.of_two_sides(prediction, calls.inputs, roles_of(source, calls))
         elif recipe.loss == "cross_entropy":
             loss = losses.cross_entropy(prediction, recipe.ignore_label)
         else:
@@ -132,23 +153,26 @@ def _judged(calls: Signature, name: str | None) -> Port:
     return floats[name or next(iter(floats))]
 
 
-def _trainable(
-    model: ir.Model, candidates: list[ir.Value], frozen: Sequence[str]
-) -> list[ir.Value]:
-    names = [str(weight.name) for weight in candidates]
+def _trainable(model: ir.Model, candidates: list[ir.Value], recipe: Recipe) -> list[ir.Value]:
+    names, frozen = [str(weight.name) for weight in candidates], recipe.frozen
+    exported = set(Notes.of(model.metadata_props).frozen) - set(recipe.thawed)
 
     def matches(name: str, pattern: str) -> bool:
         return name == pattern or fnmatchcase(name, pattern)
 
     for pattern in frozen:
-        if not any(matches(name, pattern) for name in names):
+        if not any(matches(name, pattern) for name in (*names, *exported)):
             raise Error(f"frozen: no weight matches {pattern!r}. The names are: {', '.join(names)}")
-    acting = weights_of(model, model.graph.outputs)
+    acting = weights_of(model, model.graph.outputs, and_frozen=True)
+    acting = [weight for weight in acting if weight.name not in exported]
     weights = [
         w for w in candidates if w in acting and not any(matches(str(w.name), p) for p in frozen)
     ]
     if not weights:
-        raise Error("there is nothing to train: no weight that is not frozen acts on the loss")
+        why = ". Those that PyTorch had frozen at the export stay so" * bool(exported)
+        raise Error(
+            f"there is nothing to train: no weight that is not frozen acts on the loss{why}"
+        )
     if others := [f"{w.name} ({w.dtype})" for w in weights if w.dtype != FLOAT]:
         raise Error(f"expected float32 weights, or others to be frozen, got {', '.join(others)}")
     return weights
@@ -156,17 +180,11 @@ def _trainable(
 
 def _scale(op: Op, loss: ir.Value, gradients: list[ir.Value], clip_norm: float | None) -> ir.Value:
     """What clipping multiplies the gradients by. Updates wait for it, and so for its checks."""
-    norm = op.Sqrt(reduce(op.Add, (_sum_of_squares(op, gradient) for gradient in gradients)))
+    norm = op.Sqrt(reduce(op.Add, (emit(op, SumOfSquares(), gradient) for gradient in gradients)))
     for is_loss, what in (True, "a finite loss"), (False, "finite gradients"):
         wrong = op.Not(op.Less(op.Abs(loss if is_loss else norm), np.inf))
         norm = checks.guard_tensor(op, shaped(norm, []), wrong, "the training step", what)
     return op.Min(op.Div(clip_norm or np.inf, op.Add(norm, 1e-6)), 1.0)
-
-
-def _sum_of_squares(op: Op, x: ir.Value) -> ir.Value:
-    """As a matrix product, which is several times faster than ReduceSumSquare."""
-    flat = op.Reshape(x, [-1])
-    return op.MatMul(flat, flat)
 
 
 def _as_inputs(graph: ir.Graph, weights: Sequence[ir.Value]) -> None:

@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import copy
 import math
+import warnings
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -14,23 +17,26 @@ from tqdm import tqdm
 
 from onnxseq.analysis.roles import roles_of
 from onnxseq.autodiff.stored_elsewhere import with_weights_gathered
-from onnxseq.errors import Error
+from onnxseq.errors import Error, InputError
 from onnxseq.files import PathLike
-from onnxseq.model.protos import copied
+from onnxseq.model.for_training import Notes
+from onnxseq.model.protos import copied, serialize
 from onnxseq.model.reading import ModelSource, external_data_of, read_model
 from onnxseq.model.saving import spare_weights
 from onnxseq.model.signature import Signature
 from onnxseq.runtime.feeds import Feeds, flatten
 from onnxseq.runtime.runner import Runner
+from onnxseq.text.model import TextModel
 from onnxseq.training import checkpoint as checkpoints
 from onnxseq.training.checkpoint import Progress
 from onnxseq.training.data import DataSet
 from onnxseq.training.exporting import write_trained
-from onnxseq.training.losses import BUILT_IN
+from onnxseq.training.losses import CONTRASTIVE
 from onnxseq.training.options import number, optimizer_of, patterns, whole
 from onnxseq.training.step_graph import (
     COUNT,
     LOSS,
+    LOSSES,
     NEXT,
     RATE,
     STEP,
@@ -38,19 +44,21 @@ from onnxseq.training.step_graph import (
     loss_graph,
     step_graph,
 )
+from onnxseq.training.texts import Texts, TextSet
 
 
 class Trainer:
     """Trains the weights of an ONNX model, on onnxruntime.
 
-    `loss` is `cross_entropy`, `binary_cross_entropy`, `squared_error`, or an ONNX graph of your
-    own. `optimizer` is `adamw` or `sgd`. `learning_rate` is a number, or a function of the number
-    of steps taken. `frozen` are names of weights, which may have `*` in them.
+    `loss` is `cross_entropy`, `binary_cross_entropy`, `squared_error`, `contrastive`, or an ONNX
+    graph of your own. `optimizer` is `adamw` or `sgd`. `learning_rate` is a number, or a function
+    of the number of steps taken. `frozen` are names of weights, which may have `*` in them.
+    With a `TextModel`, the methods take texts in place of the model's inputs.
     """
 
     def __init__(
         self,
-        model: ModelSource,
+        model: ModelSource | TextModel,
         loss: str | ModelSource = "cross_entropy",
         optimizer: str = "adamw",
         learning_rate: float | Callable[[int], float] = 1e-3,
@@ -67,14 +75,19 @@ class Trainer:
         backend: str = "auto",
         threads: int | None = None,
     ) -> None:
-        own_loss = None if isinstance(loss, str) and loss in BUILT_IN else loss
+        own_loss = None if isinstance(loss, str) and loss in LOSSES else loss
         if isinstance(own_loss, str) and not Path(own_loss).exists():
-            raise Error(f"expected a loss of {', '.join(BUILT_IN)} or an ONNX model, got {loss!r}")
+            raise Error(f"expected a loss of {', '.join(LOSSES)} or an ONNX model, got {loss!r}")
         if ignore_label is not None and loss != "cross_entropy":
             raise Error("ignore_label is for cross_entropy only")
         if not callable(learning_rate):
             number("learning_rate", learning_rate)
         self._schedule = learning_rate if callable(learning_rate) else lambda _: learning_rate
+        self._texts = None
+        if isinstance(model, TextModel):
+            texts = self._texts = Texts(model, loss)
+            model, output = texts.path, output or texts.output
+            ignore_label, threads = texts.ignore_label or ignore_label, threads or texts.threads
         self._recipe = Recipe(
             loss,
             output,
@@ -83,16 +96,28 @@ class Trainer:
             None if clip_norm is None else number("clip_norm", clip_norm, positive=True),
             patterns("frozen", frozen),
             whole("seed", seed, least=0),
+            joins_sides=self._texts is not None,
         )
         source, self._options = with_weights_gathered(read_model(model)), (backend, threads)
+        if self._texts:
+            self._texts.ready(source)
         self._files = [] if isinstance(model, onnx.ModelProto) else [Path(model).absolute()]
         self._weight_files = [*external_data_of(model).files, *external_data_of(own_loss).files]
-        self._graph = step_graph(source, self._recipe)
         self._roles = roles_of(source, Signature.of(source))
+        self._notes = Notes.of({entry.key: entry.value for entry in source.metadata_props})
+        if left_out := ", ".join(self._notes.left_out):
+            message = (
+                f"in training, the PyTorch module also calls {left_out}, and this model does not"
+            )
+            warnings.warn(message, stacklevel=2)
+        self._start(source)
+
+    def _start(self, source: onnx.ModelProto) -> None:
+        self._graph = step_graph(source, self._recipe)
         # The model less the weights that the state holds. Only a fresh copy frees their memory.
         self._outline = copied(_with_data(source, dict.fromkeys(self._graph.weights, np.empty(0))))
         self._state, self._graph.state = self._graph.state, {}
-        self._runner = Runner(self._graph.model, backend, threads)
+        self._runner = Runner(self._graph.model, *self._options)
         self._outputs = [LOSS, COUNT, *(name + NEXT for name in self._state)]
         self._last_batch: Feeds | None = None
 
@@ -103,7 +128,12 @@ class Trainer:
 
     def step(self, *args: Any, **named: Any) -> float:
         """Trains on one batch: the model's inputs, then the targets. Returns its loss."""
-        return self._step(flatten(self._graph.signature, args, named))[0]
+        if not self._texts:
+            return self._step(flatten(self._graph.signature, self._spread(args), named))[0]
+        if named:
+            raise InputError(f"expected texts and targets by position, got {', '.join(named)}")
+        data = self._data_set(args)
+        return self._step(data.batch(np.arange(data.size)))[0]
 
     def evaluate(self, *args: Any, batch_size: int = 256) -> float:
         """The mean loss over a data set, without dropout."""
@@ -165,16 +195,17 @@ class Trainer:
         return {name: weight.copy() for name, weight in self._weights.items()}
 
     @property
-    def model(self) -> onnx.ModelProto:
-        """The original model with the current weights."""
-        return _with_data(self._outline, self._weights)
+    def model(self) -> Any:
+        """The original model with the current weights: a `ModelProto`, or a new `TextModel`."""
+        if self._texts:
+            return self._texts.loaded(lambda path: path.write_bytes(serialize(self._proto())))
+        return self._proto()
 
     def export(self, path: PathLike) -> None:
         """Checks `model` against the weights as they were trained, and writes it if it passes."""
         spare_weights(path, self._weight_files)
-        write_trained(
-            self.model, path, self._outline, self._weights, self._last_batch, self._runner.backend
-        )
+        model, backend = self._proto() if self._texts else self.model, self._runner.backend
+        write_trained(model, path, self._outline, self._weights, self._last_batch, backend)
 
     def step_graph(self) -> onnx.ModelProto:
         """One whole step, for any onnxruntime. Its state inputs default to the current state."""
@@ -190,7 +221,7 @@ class Trainer:
         self._save(path, None)
 
     def load_checkpoint(self, path: PathLike) -> None:
-        self._state, _ = checkpoints.load(path, self._state)
+        self._load(path)
 
     def _step(self, feeds: Feeds) -> tuple[float, float]:
         # Updates are written in place. The graph starts none before every check has passed and
@@ -207,15 +238,31 @@ class Trainer:
         self._state, self._last_batch = dict(zip(self._state, state, strict=True)), feeds
         return float(loss), float(count)
 
-    def _data_set(self, args: Sequence[Any]) -> DataSet:
+    def _proto(self) -> onnx.ModelProto:
+        return _with_data(self._outline, self._weights)
+
+    def _spread(self, args: Sequence[Any]) -> Sequence[Any]:
+        """Each side of a contrastive loss may come as a tuple of its inputs."""
+        is_nested = len(args) == 2 < len(self._graph.signature.inputs)
+        if (
+            self._recipe.loss == CONTRASTIVE
+            and is_nested
+            and all(isinstance(side, tuple) for side in args)
+        ):
+            return (*args[0], *args[1])
+        return args
+
+    def _data_set(self, args: Sequence[Any]) -> DataSet | TextSet:
+        if self._texts:
+            return self._texts.data_set(self._graph.signature, args)
         if others := [role.port.name for role in self._roles if role.batch_axis]:
             raise Error(
                 f"a data set is cut along its first axis, which is not the batch of "
                 f"{', '.join(others)}. Cut the batches yourself, and call `step`"
             )
-        return DataSet(self._graph.signature, args)
+        return DataSet(self._graph.signature, self._spread(args))
 
-    def _evaluate(self, data: DataSet, batch_size: int) -> float:
+    def _evaluate(self, data: DataSet | TextSet, batch_size: int) -> float:
         batches = data.batches(np.arange(data.size), batch_size)
         losses, counts = np.array(
             [self._judge.run([LOSS, COUNT], b, self._weights) for b in batches], float
@@ -228,7 +275,7 @@ class Trainer:
 
     @cached_property
     def _judge(self) -> Runner:
-        return Runner(loss_graph(self.model, self._recipe, self._graph.weights), *self._options)
+        return Runner(loss_graph(self._proto(), self._recipe, self._graph.weights), *self._options)
 
     def _rate(self) -> np.ndarray:
         return np.array(number("learning_rate", self._schedule(self.steps)), np.float32)
@@ -238,13 +285,23 @@ class Trainer:
         checkpoints.save(path, self._state, progress)
 
     def _resume(self, path: PathLike | None, plan: dict[str, int]) -> Progress:
-        if path is None or not Path(path).exists():
-            return Progress(plan)
-        state, done = checkpoints.load(path, self._state)
-        if done and done.plan != plan:
-            raise Error(f"{path} is of a run with {done.plan}, and this one has {plan}")
-        self._state = state
+        done = self._load(path, plan) if path is not None and Path(path).exists() else None
         return done or Progress(plan)
+
+    def _load(self, path: PathLike, plan: dict[str, int] | None = None) -> Progress | None:
+        """A run that began on an export with nothing frozen goes on with the weights it had."""
+        state, done = checkpoints.read(path)
+        if plan and done and done.plan != plan:
+            raise Error(f"{path} is of a run with {done.plan}, and this one has {plan}")
+        loader = self
+        if thawed := [name for name in self._notes.frozen if name in state.keys() - self._state]:
+            loader = copy.copy(self)  # This one stays as it is, should the state not fit.
+            loader._recipe = replace(self._recipe, thawed=[*self._recipe.thawed, *thawed])
+            vars(loader).pop("_judge", None)
+            loader._start(self._proto())
+        loader._state = checkpoints.fitted(path, state, loader._state)
+        self.__dict__ = vars(loader)
+        return done
 
 
 def _with_data(model: onnx.ModelProto, weights: dict[str, np.ndarray]) -> onnx.ModelProto:

@@ -143,7 +143,10 @@ def _model(kind, settings):
         "attn_implementation": "eager",
     }
     made = getattr(transformers, kind)
-    return made(made.config_class(**options | json.loads(settings))).eval()
+    model = made(made.config_class(**options | json.loads(settings))).eval()
+    for weight in (weight for weight in model.parameters() if weight.ndim == 1):
+        weight.data += 0.1 * torch.randn_like(weight)  # An exporter would merge equal ones.
+    return model
 
 
 @functools.cache

@@ -20,6 +20,7 @@ from onnxseq.checking.compare import compare
 from onnxseq.convert.torch import internals, user_code
 from onnxseq.convert.torch.arguments import Call, as_numpy
 from onnxseq.convert.torch.comparing import Recording
+from onnxseq.convert.torch.dropouts import rehearse
 from onnxseq.convert.torch.evaluating import (
     Screening,
     StableSorts,
@@ -68,7 +69,8 @@ def convert(
         if order := call.unexpected_order(module):
             message = f"the inputs of {name}'s file follow kwargs, not forward: {', '.join(order)}"
             warnings.warn(f"{message}. Pass them by name, or in that order", stacklevel=4)
-        tracer = Tracer(module, call, axes, namespaces, reset)
+        dropouts = rehearse(module, lambda: run(call.example))
+        tracer = Tracer(module, call, axes, namespaces, reset, dropouts)
 
         def retrace(sizes: Sizes, is_full: bool) -> Trace | None:
             with suppress(Error):
@@ -87,7 +89,7 @@ def convert(
         except Error as error:
             raise Error(f"cannot export {name}: {error}") from error.__cause__
     starting("comparing")
-    model = finish(exported, traced, call, axes, module)
+    model = finish(exported, traced, call, axes, module, dropouts.left_out)
     limits = _limits(name, model, traced, paths, recording)
     cases = [c for c in recording.results if not any(limit.refuses(c.feeds) for limit in limits)]
     return Conversion(model, limits, [c for c in cases if c not in paths.broadcasts], recording)

@@ -86,6 +86,33 @@ def evaluating(module: torch.nn.Module) -> Iterator[Callable[[], None]]:
 
 
 @contextmanager
+def keeping_tensors(module: torch.nn.Module) -> Iterator[None]:
+    """Undoes what training mode does to parameters, as a moving average or a merged LoRA does."""
+    plain = (x for part in module.modules() for x in vars(part).values() if torch.is_tensor(x))
+    unread = {id(x): x for x in (*module.parameters(), *plain) if x.layout == torch.strided}
+    saved = []
+
+    class Saving(TorchFunctionMode):
+        def __torch_function__(self, func: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
+            for x in internals.tree_leaves((args, kwargs)):
+                if unread.pop(id(x), None) is not None:
+                    saved.append((x, x.requires_grad, x.data, x.data.clone()))
+            return func(*args, **kwargs or {})
+
+    try:
+        with Saving():
+            yield
+    finally:
+        for x, requires_grad, data, values in saved:
+            if not torch.equal(data, values):
+                data.copy_(values)
+            if not x.is_set_to(data):
+                x.data = data
+            if x.requires_grad != requires_grad:
+                x.requires_grad = requires_grad
+
+
+@contextmanager
 def checking_packed_sizes() -> Iterator[None]:
     """PyTorch trusts the sizes around a PackedSequence, and wrong ones can corrupt its memory."""
 

@@ -17,26 +17,38 @@ from onnxseq.convert.torch import internals
 from onnxseq.convert.torch.arguments import Call
 from onnxseq.convert.torch.lowering import lower_placeholders
 from onnxseq.convert.torch.trace import WEIGHT_PREFIX, Trace
+from onnxseq.convert.torch.training_notes import FROZEN, keeping_dropouts, note_padding_rows
 from onnxseq.convert.torch.unpadding import widen_packed_stretches
 from onnxseq.graph.building import FLOAT, IR_VERSION, TO_THE_END, constant, dims
 from onnxseq.graph.checks import checked_lengths, failed_check
 from onnxseq.graph.emit import tidy
 from onnxseq.model.editor import editing
+from onnxseq.model.for_training import DETACHED, PADDING_ROW, Notes
 from onnxseq.model.nodes import LEARNED, kind, operands
 from onnxseq.model.protos import check_size
 from onnxseq.model.signature import to_metadata
 
 
 def finish(
-    model: ir.Model, traced: Trace, call: Call, axes: Axes, module: torch.nn.Module
+    model: ir.Model,
+    traced: Trace,
+    call: Call,
+    axes: Axes,
+    module: torch.nn.Module,
+    left_out: list[str],
 ) -> onnx.ModelProto:
     graph, learned = model.graph, dict(module.named_parameters(remove_duplicate=False))
     state = {*learned, *module.state_dict()}
     weights = list(graph.initializers.values())
     names = [str(weight.name).removeprefix(WEIGHT_PREFIX) for weight in weights]
     ir.convenience.rename_values(weights, names)
+    for weight, name in zip(weights, names, strict=True):
+        weight.meta[FROZEN] = name not in learned or not learned[name].requires_grad
     _zero_shut_queries(model)
-    _simplify(model, {weight for weight in weights if weight.name in state})
+    note_padding_rows(model)
+    passes.InlinePass()(model)
+    with keeping_dropouts(model):
+        _simplify(model, {weight for weight in weights if weight.name in state})
     check_size(sum(w.const_value.nbytes for w in graph.initializers.values() if w.const_value))
     widen_packed_stretches(model)
     lower_placeholders(model)
@@ -52,6 +64,9 @@ def finish(
     model.metadata_props.update(
         to_metadata(call.tree, traced.outputs, not axes.batch, {}, foreign=True)
     )
+    floats = (w for w in graph.initializers.values() if w.dtype and w.dtype.is_floating_point())
+    frozen = [str(weight.name) for weight in floats if weight.meta.get(FROZEN)]
+    model.metadata_props.update(Notes(frozen, left_out).to_metadata())
     model.ir_version, graph.name = IR_VERSION, "onnxseq"
     model.producer_name, model.producer_version = "onnxseq", version("onnxseq")
     return ir.to_proto(model)
@@ -74,9 +89,8 @@ def _simplify(model: ir.Model, weights: set[ir.Value]) -> None:
     """Folds constants, but no weight, which would lose its name. onnxruntime does that on load."""
 
     def may_fold(node: ir.Node) -> bool | None:
-        return False if weights.intersection(node.inputs) else None
+        return False if kind(node) == "Dropout" or weights.intersection(node.inputs) else None
 
-    passes.InlinePass()(model)
     passes.RemoveUnusedNodesPass()(model)
     fold_constants(model, onnx_shape_inference=True, should_fold=may_fold)
     _drop_whole_slices(model.graph)
@@ -164,5 +178,6 @@ def _forget_source(model: ir.Model) -> None:
     values = [*graph.inputs, *graph.initializers.values(), *(v for n in nodes for v in n.outputs)]
     items: list[Any] = [model, *model.graphs(), *nodes, *values]
     for item in items:
-        item.metadata_props.clear()
+        for key in item.metadata_props.keys() - {DETACHED, PADDING_ROW}:
+            del item.metadata_props[key]
         item.doc_string = None

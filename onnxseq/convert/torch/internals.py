@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import re
 import sys
 import threading
 import types
@@ -201,6 +202,19 @@ def compared_sizes(condition: Any, sizes: Sequence[Any], names: Mapping[Any, str
 def is_from(node: ir.Node, function: str) -> bool:
     """Whether the exporter made this node for a call of that one of PyTorch's functions."""
     return f"torch.ops.aten.{function}." in node.metadata_props.get("pkg.torch.onnx.fx_node", "")
+
+
+def padding_idx_of(node: ir.Node) -> int | None:
+    """If the exporter made this node for an embedding that has one."""
+    call = node.metadata_props.get("pkg.torch.onnx.fx_node", "")
+    found = re.search(r"aten\.embedding\.default\]\(args = \(%\w+, %\w+, (\d+)", call)
+    return int(found[1]) if found else None
+
+
+def share_memory(a: torch.fx.Node, b: torch.fx.Node) -> bool:
+    first, second = (tree_leaves(node.meta.get("val"))[:1] for node in (a, b))
+    both = [x for x in (*first, *second) if isinstance(x, torch.Tensor)]
+    return len(both) == 2 and torch._C._is_alias_of(*both)
 
 
 def changes_in_place(node: torch.fx.Node) -> bool:

@@ -8,8 +8,9 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
+from onnxseq.convert.torch.training_notes import FROZEN
 from onnxseq.graph import checks, segments
-from onnxseq.graph.building import INT64, Op, constant, count_to, dims, shaped, size, vector
+from onnxseq.graph.building import FLOAT, INT64, Op, constant, count_to, dims, shaped, size, vector
 from onnxseq.graph.emit import emit
 from onnxseq.model.editor import editing, replace
 from onnxseq.model.nodes import attribute, behind, is_used, kind
@@ -97,6 +98,8 @@ def _recurrence(op: Op, node: ir.Node, weights: _Weights) -> list[ir.Value]:
             if state is not None and layers > 1:
                 state = shaped(op.Slice(state, [first], [end], [0]), [directions, *dims(state)[1:]])
             initial[i] = state
+        if k and (ratio := attribute(node, "dropout")):
+            y = shaped(op.Dropout(y, constant(op, ratio, FLOAT)), dims(y))
         y = emit(op, operator, y, lengths, W, R, B, *initial, P)
         if operator.final_state:
             y, *final = y
@@ -134,15 +137,16 @@ class _Weights:
         rows = np.arange(len(flat) * height).reshape(len(flat), len(gates), -1)[:, gates]
         rows = rows.reshape(len(parts), -1)
         arrays = [x.const_value.numpy() for x in flat if x.is_initializer() and x.const_value]
-        if len(arrays) == len(flat):
+        frozen = {x.meta.get(FROZEN) for x in flat}
+        if len(arrays) == len(flat) and len(frozen) == 1:
             owner = str(flat[0].name).rpartition(".")
             name = f"{owner[0]}{owner[1]}{letter}_l{layer}"
             while name in self.graph.initializers:
                 name += "_"
             value = ir.val(name, const_value=ir.tensor(np.concatenate(arrays)[rows], name=name))
-            value.type = flat[0].type
+            value.type, value.meta[FROZEN] = flat[0].type, frozen.pop()
             self.graph.register_initializer(value)
-        else:  # They are computed, as under weight normalisation.
+        else:  # They are computed, as under weight normalisation, or only some are trained.
             value = op.Gather(op.Concat(*flat, axis=0), constant(op, rows, INT64))
         self.made[flat] = shaped(value, [*rows.shape, *width])
         return value

@@ -10,7 +10,7 @@ They compute on ragged batches, and leave placeholder nodes for `lowering` to re
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from typing import Any
@@ -93,6 +93,14 @@ class Sequences:
             return order.unpack(value.data), order.lengths
         lengths = self.lengths_of(value)
         return None if lengths is None or not isinstance(value[0], Tensor) else (value[0], lengths)
+
+    def mapped(self, x: Tensor, change: Callable[[Tensor], Tensor]) -> Tensor:
+        """`change(x)`, which treats all rows alike, and so needs no PackedSequence's order."""
+        for order in self._orders:
+            for packed, edits, values in order.known:
+                if packed is x and edits == internals.edits(x):
+                    return order.pack(change(values)).data
+        return change(x)
 
     def pack_padded_sequence(
         self, input: Tensor, lengths: Any, batch_first: bool = False, enforce_sorted: bool = True
@@ -256,6 +264,7 @@ def _recurrence(
         directions=directions,
         states=len(states),
         bias=int(layer.bias),
+        dropout=float(layer.dropout if layer.dropout < 1 else 0),
     )
     return y, finals
 

@@ -19,6 +19,8 @@ from onnxseq.analysis.axes import Axes
 from onnxseq.analysis.examples import Sizes
 from onnxseq.convert.torch import formulas, internals, user_code
 from onnxseq.convert.torch.arguments import Call, Names, read_result
+from onnxseq.convert.torch.detaching import mark_stops, noting_no_grad
+from onnxseq.convert.torch.dropouts import Dropouts
 from onnxseq.convert.torch.formulas import Formula, formula
 from onnxseq.convert.torch.internals import Assumption
 from onnxseq.convert.torch.limits import each_name, size_name, sizes_of
@@ -58,9 +60,10 @@ class Tracer:
         axes: Axes,
         namespaces: Sequence[dict[str, Any]],
         reset: Callable[[], None],
+        dropouts: Dropouts,
     ) -> None:
         self.module, self.call, self.axes, self.namespaces = module, call, axes, namespaces
-        self._reset, self._is_oblivious = reset, True
+        self.dropouts, self._reset, self._is_oblivious = dropouts, reset, True
 
     def trace(self, other: Sizes | None = None, is_full: bool = False) -> Trace:
         """At the usual sizes, or at `other` ones, which the module may then take to be fixed.
@@ -81,6 +84,7 @@ class Tracer:
                         strict=False,
                     )
                 attempt.finish(feeds)
+                mark_stops(attempt.trace.program)
                 return attempt.trace
             except Exception as error:
                 if user_code.raised(error) and validations.try_other():
@@ -190,6 +194,8 @@ class _Attempt:
         with (
             sequences.standing_in(),
             symbolic_values(sequences, self.tracer.namespaces),
+            noting_no_grad(),
+            self.tracer.dropouts.turned_on(sequences),
             _FirstCalls(trace.calls),
         ):
             returned = call.apply(module, arguments)

@@ -9,7 +9,7 @@ import traceback
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from functools import lru_cache
-from types import FrameType
+from types import CodeType, FrameType
 from typing import Any
 
 _LIBRARIES = {"torch", "numpy", "sympy", "mpmath", "onnxseq", "onnxscript", "onnx_ir", "onnx"}
@@ -42,6 +42,17 @@ def current_line() -> str | None:
 def calling_line() -> str | None:
     """The line that called our caller, if it is the module's."""
     return _first_line(_running()[2:3])
+
+
+def running_lines() -> list[tuple[CodeType, int]]:
+    """Where the module's code is, from the innermost call."""
+    return [(frame.f_code, line) for frame, line in _running() if _is_users(frame)]
+
+
+def running_objects(kind: type) -> list[Any]:
+    """Those whose methods these are."""
+    owners = (frame.f_locals.get("self") for frame, _ in _running() if _is_users(frame))
+    return [owner for owner in owners if isinstance(owner, kind)]
 
 
 def in_validation() -> bool:
