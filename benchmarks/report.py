@@ -32,10 +32,12 @@ OTHER = (
     "accuracy",
     "scoring",
     "training_memory",
+    "fine_tuning",
     "saved_models",
 )
 PARTS = ("encoders", *SPEED, *OTHER, "architectures_packed")
 TAKE_TEXT = (*ON_TEXTS, "encoders", "modern_encoders", "encoder_accuracy", "packing", "accuracy")
+TAKE_TEXT += ("fine_tuning",)
 
 
 def run_part(name: str, text: str | None) -> None:

@@ -13,11 +13,12 @@ from training import tagger_step
 CONTENDERS = ("native", "portable", "PyTorch")
 
 
+def megabytes(key: str) -> float:
+    return int(re.findall(rf"{key}:\s*(\d+)", Path("/proc/self/status").read_text())[0]) / 1024
+
+
 def peak_growth(contender: str, hidden: int) -> str:
     """The peak of a process that trains the tagger, and how much of that the training added."""
-
-    def megabytes(key: str) -> float:
-        return int(re.findall(rf"{key}:\s*(\d+)", Path("/proc/self/status").read_text())[0]) / 1024
 
     def train(width: int) -> float:
         makers, batches = tagger_step(width, 1)
