@@ -159,6 +159,23 @@ struct AttentionSpan {
   float* scratch;
 };
 
+// One frame of CTC's forward or backward algorithm. A row has a probability for each state: floats
+// from 1 to 2, and `stride` further on their powers of two, also as floats, with -inf for zero. That
+// has the range of logarithms, but loses no digits to a large one, and adds without exponentials.
+// Each array is read or written up to whole vectors, and `from` also two states beyond either end.
+struct CtcStep {
+  Size states, stride;
+  Size direction;       // 1 forwards, -1 backwards
+  const float* scores;  // the frame's log probability of each state
+  const float* skips;   // 0 where a state may be reached from two away, else -inf
+  const float* from;
+  float* to;
+  // Unless `other`, the opposite direction's row at this frame, is null, the first half of the row
+  // `shares` gets numbers in proportion to the probability of each state.
+  const float* other;
+  float* shares;
+};
+
 // In the cell functions, `gates` holds one block of `padded` floats per gate, `stride` apart, in
 // ONNX's order, and is activated in place.
 // `h` and `previous` have exactly `hidden` floats, all else `padded`.
@@ -215,6 +232,9 @@ struct Microkernels {
                              Size size, float* dx, float* d_scale, float* d_bias);
   // It takes no relative terms.
   void (*attend_backward)(const AttentionSpan&);
+
+  // Returns the sum of the shares.
+  float (*ctc_step)(const CtcStep&);
 };
 
 // The best set that this processor runs and ONNXSEQ_MAX_ISA allows. Throws on an unknown name.

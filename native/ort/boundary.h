@@ -114,6 +114,8 @@ struct Operator {
 };
 
 std::vector<Operator> attention_operators();
+std::vector<Operator> crf_operators();
+std::vector<Operator> ctc_operators();
 std::vector<Operator> dense_operators();
 std::vector<Operator> dropout_operators();
 std::vector<Operator> optimizer_operators();

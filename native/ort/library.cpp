@@ -69,7 +69,8 @@ const std::vector<Registered>& operators() {
   static const auto& all = *[] {
     auto* list = new std::vector<Registered>;
     for (const auto& family : {attention_operators(), dense_operators(), optimizer_operators(),
-                               plan_operators(), rnn_operators(), dropout_operators()}) {
+                               plan_operators(), rnn_operators(), dropout_operators(), crf_operators(),
+                               ctc_operators()}) {
       for (const Operator& definition : family) list->emplace_back(definition);
     }
     return list;

@@ -2,6 +2,8 @@
 
 from onnxseq.ops import (
     attention,
+    crf,
+    ctc,
     dense,
     dropout,
     narrow,
@@ -15,6 +17,8 @@ from onnxseq.ops import (
 
 __all__ = [
     "attention",
+    "crf",
+    "ctc",
     "dense",
     "dropout",
     "narrow",

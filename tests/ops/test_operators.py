@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from support import BACKENDS, DTYPES, assert_close, node_model, numbers, run_node
-from support.operator_examples import COMPUTING, FIXED_TYPES, MOVING
+from support.operator_examples import COMPUTING, DECODING, FIXED_TYPES, MOVING
 
 import onnxseq
 from onnxseq.ops.narrow import Narrow
@@ -38,6 +38,16 @@ def test_moves_data_of_any_type(example, dtype):
 @pytest.mark.parametrize("example", COMPUTING, ids=lambda example: repr(example[0]))
 def test_computes(example):
     check_example(*example, "float32")
+
+
+@pytest.mark.parametrize("example", DECODING, ids=lambda example: repr(example[0]))
+def test_decodes(example):
+    operator, inputs, outputs = example
+    arrays = [a.astype("f") if a.dtype == float else a for a in map(np.array, inputs.values())]
+    model, feeds = node_model(operator, *arrays)
+    onnx.checker.check_model(model, full_check=True)
+    for backend in BACKENDS:
+        assert [y.tolist() for y in onnxseq.Session(model, backend).run(None, feeds)] == outputs
 
 
 @pytest.mark.parametrize(

@@ -9,7 +9,7 @@ from onnxseq.autodiff.prepare import EXPANDED
 from onnxseq.autodiff.registry import CONSTANT, RULES
 from onnxseq.graph.definition import definitions, is_built_in
 from onnxseq.runtime.backends import native
-from support.operator_examples import COMPUTING, MOVING
+from support.operator_examples import COMPUTING, DECODING, MOVING
 
 OPERATORS_INTRO = """\
 # Operators
@@ -46,7 +46,7 @@ def describe_operator(definition):
         f"- Types: {', '.join(definition.dtypes)}",
         f"- Native kernel: {'yes' if has_kernel else 'no'}\n",
     ]
-    for operator, given, outputs in MOVING + COMPUTING:
+    for operator, given, outputs in MOVING + COMPUTING + DECODING:
         if type(operator) is definition:
             lines += [
                 "```text",

@@ -3,7 +3,7 @@
 import numpy as np
 from hypothesis import strategies as st
 
-from onnxseq.ops import dense
+from onnxseq.ops import crf, ctc, dense
 from onnxseq.ops.attention import (
     Attention,
     AttentionGrad,
@@ -191,6 +191,39 @@ def adam(draw):
     return AdamW(), [*tensors, np.float32([1, 0.9, 0.999, 0.01, 1e-8, 0.99])]
 
 
+def scored(draw, classes):
+    """A ragged batch's scores and lengths, and the generator that they came from."""
+    lengths, rng = np.array(draw(batches), np.int64), draw(generators)
+    return draw(st.sampled_from([1, 256])) * numbers(rng, (lengths.sum(), classes)), lengths, rng
+
+
+@st.composite
+def crf_case(draw, kind):
+    count = draw(st.integers(1, 9) | st.sampled_from([16, 17, 33]))
+    x, lengths, rng = scored(draw, count)
+    weights = np.abs(x).max(initial=1) * numbers(rng, (count + 2, count))
+    given = {
+        "dy": numbers(rng, lengths.shape if "tags" in kind.inputs else x.shape),
+        "tags": rng.integers(0, count, len(x)),
+    }
+    operator = kind(**{name: draw(flags) for name in kind().attributes()})
+    more = [given[name] for name in kind.inputs[5:]]
+    return some_of(draw, operator, [x, lengths, weights[2:], *weights[:2], *more])
+
+
+@st.composite
+def ctc_case(draw, kind):
+    classes = 1 + draw(st.integers(1, 9) | st.just(33))
+    x, lengths, rng = scored(draw, classes)
+    choices = {"blank": st.integers(-classes, classes - 1), "width": st.integers(1, 5)}
+    operator = kind(**{name: draw(choices.get(name, flags)) for name in kind().attributes()})
+    # Without `zero_infinity`, each target must fit, even with repeats.
+    most = lengths + 1 if getattr(operator, "zero_infinity", True) else (lengths + 1) // 2
+    counts = rng.integers(0, most + 1)
+    targets = (operator.blank + rng.integers(1, classes, counts.sum())) % classes
+    return operator, [x, lengths, targets, counts, numbers(rng, len(lengths))][: len(kind.inputs)]
+
+
 BLOCK_NAMES = [
     "Norm",
     *(a + b for a in ("Dense", "FeedForward", "Projections") for b in ("", "Int8")),
@@ -211,6 +244,8 @@ CASES = {
     "Plan": plan(),
     "AdamW": adam(),
     "SumOfSquares": sum_of_squares(),
+    **{name: crf_case(getattr(crf, name)) for name in crf.__all__},
+    **{name: ctc_case(getattr(ctc, name)) for name in ctc.__all__},
     **{kind.__name__: forward(kind) for kind in (LSTM, GRU, RNN)},
     **{kind.__name__: forward(kind, int8_inputs) for kind in (LSTMInt8, GRUInt8)},
     **{f"{kind.__name__}Grad": backward(kind) for kind in (LSTM, GRU, RNN)},

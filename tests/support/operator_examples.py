@@ -1,5 +1,7 @@
 """Worked examples of the operators. The tests run them, and docs/operators.md prints them."""
 
+from onnxseq.ops.crf import CRFViterbi
+from onnxseq.ops.ctc import CTCAlign, CTCGreedy
 from onnxseq.ops.narrow import Narrow
 from onnxseq.ops.narrow_table import NarrowTable
 from onnxseq.ops.padding_reshape import PaddingReshape
@@ -58,6 +60,15 @@ COMPUTING = [
         {"x": [[1], [2], [3]], "lengths": [2, 0, 1], "W": [[[1]]], "R": [[[10]]]},
         [[[1], [12], [3]], [[[12], [0], [3]]]],
     ),
+]
+
+# These take float32 scores, and give int64 labels.
+FRAMES = {"x": [[0.0, 2.0], [0.0, 1.0], [3.0, 0.0], [0.0, 2.0], [0.0, 2.0]], "lengths": [4, 1]}
+CHAIN = {"transitions": [[0.0, 0.0], [0.0, -9.0]], "start": [0.0, 0.0], "end": [0.0, 0.0]}
+DECODING = [
+    (CTCGreedy(), FRAMES, [[1, 1, 1], [0, 3, 0], [2, 1]]),
+    (CTCAlign(), FRAMES | {"targets": [1], "target_lengths": [1, 0]}, [[1, 1, 0, 0, 0]]),
+    (CRFViterbi(), FRAMES | CHAIN, [[1, 0, 0, 1, 1]]),
 ]
 
 FIXED_TYPES = {"lengths": "int64", "rows": "int64", "offsets": "int64", "mask": "bool"}

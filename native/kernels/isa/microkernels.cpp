@@ -4,6 +4,7 @@
 #include "kernels/isa/attend_backward.h"
 #include "kernels/isa/cells.h"
 #include "kernels/isa/cells_backward.h"
+#include "kernels/isa/ctc.h"
 #include "kernels/isa/multiply.h"
 #include "kernels/isa/multiply_int8.h"
 #include "kernels/isa/normalise.h"
@@ -22,6 +23,7 @@ extern const Microkernels ONNXSEQ_ISA = {
     lstm_cell, gru_gates, gru_cell, rnn_cell,
     lstm_backward, gru_backward_update, gru_backward_reset, rnn_backward,
     transpose_rows, activate, normalise_backward, attend_backward,
+    ctc_step,
 };
 
 }  // namespace onnxseq::isa
