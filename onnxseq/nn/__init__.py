@@ -4,6 +4,7 @@ from onnxseq.nn.activations import GELU, LogSoftmax, ReLU, Sigmoid, Softmax, Tan
 from onnxseq.nn.attention import SelfAttention
 from onnxseq.nn.containers import Branch, Identity, NarrowTable, Parallel, Select, Sequential
 from onnxseq.nn.convolution import Conv1d
+from onnxseq.nn.decoding import CRF, CTCDecode
 from onnxseq.nn.dense import Embedding, LayerNorm, Linear
 from onnxseq.nn.dropout import Dropout
 from onnxseq.nn.layer import Layer, seed
@@ -14,12 +15,14 @@ from onnxseq.nn.shapes import Narrow, PaddingReshape, Replicate
 from onnxseq.nn.variable_length import VariableLength
 
 __all__ = [
+    "CRF",
     "GELU",
     "GRU",
     "LSTM",
     "RNN",
     "Add",
     "Branch",
+    "CTCDecode",
     "Conv1d",
     "Dropout",
     "Embedding",

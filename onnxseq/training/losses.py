@@ -85,7 +85,7 @@ class Prediction:
         return shaped(value, dims(like)[:axes]), port
 
 
-def _mean(op: Op, terms: Value, count: Value, port: Port) -> Loss:
+def mean_of(op: Op, terms: Value, count: Value, port: Port) -> Loss:
     count = op.Cast(count, to=FLOAT)
     total = cast(op, op.ReduceSum(terms, keepdims=0), FLOAT)
     return Loss(op.Div(total, op.Max(count, 1.0)), count, [port])
@@ -109,7 +109,7 @@ def cross_entropy(prediction: Prediction, ignore_label: int | None) -> Loss:
     labels = checks.guard(op, labels, wrong, "cross_entropy", f"labels from 0 to {last}")
     picked = op.GatherElements(op.LogSoftmax(logits), op.Unsqueeze(labels, [-1]), axis=-1)
     terms = op.Where(op.Unsqueeze(counted, [-1]), op.Neg(picked), 0.0)
-    return _mean(op, terms, op.ReduceSum(op.Cast(counted, to=INT64), keepdims=0), port)
+    return mean_of(op, terms, op.ReduceSum(op.Cast(counted, to=INT64), keepdims=0), port)
 
 
 def binary_cross_entropy(prediction: Prediction) -> Loss:
@@ -117,14 +117,14 @@ def binary_cross_entropy(prediction: Prediction) -> Loss:
     target, port = prediction.target_like(logits, dtype_of(logits), rank(logits))
     wrong = op.Not(op.And(op.GreaterOrEqual(target, 0.0), op.LessOrEqual(target, 1.0)))
     target = checks.guard_tensor(op, target, wrong, "binary_cross_entropy", "labels from 0 to 1")
-    return _mean(op, op.Sub(op.Softplus(logits), op.Mul(logits, target)), op.Size(logits), port)
+    return mean_of(op, op.Sub(op.Softplus(logits), op.Mul(logits, target)), op.Size(logits), port)
 
 
 def squared_error(prediction: Prediction) -> Loss:
     op, y = prediction.op, prediction.y
     target, port = prediction.target_like(y, dtype_of(y), rank(y))
     error = op.Sub(y, target)
-    return _mean(op, op.Mul(error, error), op.Size(y), port)
+    return mean_of(op, op.Mul(error, error), op.Size(y), port)
 
 
 def own_graph(prediction: Prediction, source: ModelSource) -> Loss:

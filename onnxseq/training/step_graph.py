@@ -27,13 +27,13 @@ from onnxseq.model.for_training import Notes
 from onnxseq.model.reading import ModelSource
 from onnxseq.model.signature import Port, Signature, leaves
 from onnxseq.ops.optimizer import SumOfSquares
-from onnxseq.training import contrastive, dropout, losses
+from onnxseq.training import contrastive, dropout, losses, path_losses
 from onnxseq.training.optimizers import SGD, AdamW
 
 METADATA_KEY = "onnxseq.step"
 FORMAT_VERSION = 1
 LOSS, COUNT, STEP, RATE, NEXT = "loss", "loss_count", "step", "learning_rate", "_next"
-LOSSES = (*losses.BUILT_IN, losses.CONTRASTIVE)
+LOSSES = (*losses.BUILT_IN, losses.CONTRASTIVE, *path_losses.DECODERS)
 
 
 @dataclass(frozen=True)
@@ -49,6 +49,8 @@ class Recipe:
     joins_sides: bool = False
     #: Weights to train though the file has them as frozen.
     thawed: Sequence[str] = ()
+    blank: int | None = None
+    zero_infinity: bool = False
 
 
 @dataclass
@@ -77,9 +79,7 @@ def step_graph(source: onnx.ModelProto, recipe: Recipe) -> StepGraph:
         for weight, gradient in zip(weights, gradients, strict=True):
             gradient.type, gradient.shape = weight.type, weight.shape
         results = [op.Add(step, 1)]
-        update = recipe.optimizer.updater(
-            op, rate, _scale(op, loss, gradients, recipe.clip_norm), results[0]
-        )
+        update = recipe.optimizer.updater(op, rate, _scale(op, loss, gradients, recipe), results[0])
         for weight, gradient in zip(weights, gradients, strict=True):
             assert weight.const_value is not None
             state[str(weight.name)] = start = np.array(weight.const_value.numpy(), order="C")
@@ -125,7 +125,7 @@ def _with_loss(
     graph, calls = model.graph, Signature.of(source)
     candidates = weights_of(model, graph.outputs, and_frozen=True)
     with editing(model, "loss") as op:
-        prediction = losses.Prediction(op, graph, _judged(calls, recipe.output))
+        prediction = losses.Prediction(op, graph, _judged(model, calls, recipe))
         if not isinstance(recipe.loss, str) or recipe.loss not in LOSSES:
             loss = losses.own_graph(prediction, recipe.loss)
         elif recipe.loss == losses.CONTRASTIVE and recipe.joins_sides:
@@ -134,6 +134,10 @@ def _with_loss(
             loss = contrastive.of_two_sides(prediction, calls.inputs, roles_of(source, calls))
         elif recipe.loss == "cross_entropy":
             loss = losses.cross_entropy(prediction, recipe.ignore_label)
+        elif recipe.loss == "ctc":
+            loss = path_losses.ctc(prediction, recipe.blank, recipe.zero_infinity)
+        elif recipe.loss == "crf":
+            loss = path_losses.crf(prediction)
         else:
             loss = losses.BUILT_IN[recipe.loss](prediction)
         results = [op.Identity(loss.mean), op.Identity(loss.items)]
@@ -144,7 +148,10 @@ def _with_loss(
     return dataclasses.replace(calls, inputs=(*calls.inputs, *loss.targets)), candidates
 
 
-def _judged(calls: Signature, name: str | None) -> Port:
+def _judged(model: ir.Model, calls: Signature, recipe: Recipe) -> Port:
+    name = recipe.output
+    if decoded := path_losses.decoded_output(model.graph, calls, recipe.loss, name):
+        return decoded
     floats = {
         p.name: p for p in leaves(calls.outputs) if p.dtype is not None and p.dtype.kind == "f"
     }
@@ -178,13 +185,14 @@ def _trainable(model: ir.Model, candidates: list[ir.Value], recipe: Recipe) -> l
     return weights
 
 
-def _scale(op: Op, loss: ir.Value, gradients: list[ir.Value], clip_norm: float | None) -> ir.Value:
+def _scale(op: Op, loss: ir.Value, gradients: list[ir.Value], recipe: Recipe) -> ir.Value:
     """What clipping multiplies the gradients by. Updates wait for it, and so for its checks."""
     norm = op.Sqrt(reduce(op.Add, (emit(op, SumOfSquares(), gradient) for gradient in gradients)))
-    for is_loss, what in (True, "a finite loss"), (False, "finite gradients"):
+    finite_loss = "a finite loss" + path_losses.advice(recipe.loss)
+    for is_loss, what in (True, finite_loss), (False, "finite gradients"):
         wrong = op.Not(op.Less(op.Abs(loss if is_loss else norm), np.inf))
         norm = checks.guard_tensor(op, shaped(norm, []), wrong, "the training step", what)
-    return op.Min(op.Div(clip_norm or np.inf, op.Add(norm, 1e-6)), 1.0)
+    return op.Min(op.Div(recipe.clip_norm or np.inf, op.Add(norm, 1e-6)), 1.0)
 
 
 def _as_inputs(graph: ir.Graph, weights: Sequence[ir.Value]) -> None:

@@ -50,10 +50,10 @@ from onnxseq.training.texts import Texts, TextSet
 class Trainer:
     """Trains the weights of an ONNX model, on onnxruntime.
 
-    `loss` is `cross_entropy`, `binary_cross_entropy`, `squared_error`, `contrastive`, or an ONNX
-    graph of your own. `optimizer` is `adamw` or `sgd`. `learning_rate` is a number, or a function
-    of the number of steps taken. `frozen` are names of weights, which may have `*` in them.
-    With a `TextModel`, the methods take texts in place of the model's inputs.
+    `loss` is `cross_entropy`, `binary_cross_entropy`, `squared_error`, `contrastive`, `crf`, `ctc`,
+    or an ONNX graph of your own. `optimizer` is `adamw` or `sgd`. `learning_rate` is a number, or a
+    function of the number of steps taken. `frozen` are names of weights, which may have `*` in
+    them. With a `TextModel`, the methods take texts in place of the model's inputs.
     """
 
     def __init__(
@@ -74,12 +74,16 @@ class Trainer:
         seed: int = 0,
         backend: str = "auto",
         threads: int | None = None,
+        blank: int | None = None,
+        zero_infinity: bool = False,
     ) -> None:
         own_loss = None if isinstance(loss, str) and loss in LOSSES else loss
         if isinstance(own_loss, str) and not Path(own_loss).exists():
             raise Error(f"expected a loss of {', '.join(LOSSES)} or an ONNX model, got {loss!r}")
         if ignore_label is not None and loss != "cross_entropy":
             raise Error("ignore_label is for cross_entropy only")
+        if (blank is not None or zero_infinity) and loss != "ctc":
+            raise Error("blank and zero_infinity are for ctc only")
         if not callable(learning_rate):
             number("learning_rate", learning_rate)
         self._schedule = learning_rate if callable(learning_rate) else lambda _: learning_rate
@@ -97,6 +101,8 @@ class Trainer:
             patterns("frozen", frozen),
             whole("seed", seed, least=0),
             joins_sides=self._texts is not None,
+            blank=None if blank is None else whole("blank", blank, least=None),
+            zero_infinity=bool(zero_infinity),
         )
         source, self._options = with_weights_gathered(read_model(model)), (backend, threads)
         if self._texts:

@@ -1,8 +1,9 @@
-"""PyTorch's recurrent layers with the weights of ours."""
+"""PyTorch's layers with the weights of ours."""
 
 import numpy as np
 import torch
-from torch.nn.utils.rnn import pack_sequence, unpack_sequence
+import torchcrf
+from torch.nn.utils.rnn import pack_sequence, pad_sequence, unpack_sequence
 
 GATES = {"LSTM": [0, 2, 3, 1], "GRU": [1, 0, 2], "RNN": [0]}  # ONNX's block for each of PyTorch's
 
@@ -31,6 +32,18 @@ def twin(cell, layer, *sizes, **options):
     module = getattr(torch.nn, cell)(*sizes, **options)
     module.load_state_dict(torch_state(cell, layer.weights()))
     return module
+
+
+def crf_twin(weights):
+    module = torchcrf.CRF(len(weights["transitions"]), batch_first=True)
+    module.load_state_dict({name: torch.tensor(weight) for name, weight in weights.items()})
+    return module
+
+
+def padded(batch):
+    """The sequences as one tensor, and its mask."""
+    x = pad_sequence([torch.as_tensor(sequence) for sequence in batch], batch_first=True)
+    return x, torch.arange(x.shape[1]) < torch.tensor([[len(sequence)] for sequence in batch])
 
 
 def run_packed(module, batch, state=None):
