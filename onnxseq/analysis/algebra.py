@@ -66,7 +66,8 @@ class Algebra:
             for unknown in sorted(zero.free_symbols, key=str, reverse=True):  # The newest first.
                 factor = zero.coeff(unknown)
                 solution = quotient(sympy.expand(factor * unknown - zero), factor)
-                if solution is not None and not solution.has(unknown):
+                # A factor that was 0 in the run leaves the other one open.
+                if solution is not None and not solution.has(unknown) and self.seen(factor):
                     self._solved[unknown] = solution
                     break
         return self.simplest(a)
