@@ -150,9 +150,15 @@ class _Search:
                 return 0
             rotated[port.name] = np.roll(rotated[port.name], 1, axis)
         try:
-            pairs = list(zip(_arrays(self.run(feeds)), _arrays(self.run(rotated)), strict=True))
+            before, after = self.run(feeds), self.run(rotated)
+            if _has_rotated_sequences(before, after, size):
+                return 1
+            pairs = list(zip(_arrays(before), _arrays(after), strict=True))
         except Exception:
             return 0
+        is_padded = any(role.padding is not None for role in self.example.roles)
+        if pairs and is_padded and self.groups[1:] and not any(a.ndim for a, _ in pairs):  # a loss
+            return all(np.allclose(a, b, 1e-5, 1e-6, equal_nan=True) for a, b in pairs)
         verdicts = [
             any(np.allclose(np.roll(a, 1, axis), b, 1e-4, 1e-4, equal_nan=True) for axis in axes)
             for a, b in pairs
@@ -178,6 +184,15 @@ def _subsets(slots: Sequence[Slot], counts: range) -> Iterator[Group]:
             for other in range(4):
                 if subset := tuple(s for s in slots if s[1] == (other if s[0] else first)):
                     yield subset
+
+
+def _has_rotated_sequences(before: Any, after: Any, count: int) -> bool:
+    """Whether a result is a list of `count` sequences of tags or tokens, now one place further."""
+    if not isinstance(before, list) or not all(isinstance(x, list | np.ndarray) for x in before):
+        return False
+    if len(before) == count and all(map(np.array_equal, [before[-1], *before], after)):
+        return True
+    return any(_has_rotated_sequences(*pair, count) for pair in zip(before, after, strict=False))
 
 
 def _arrays(result: Any) -> Iterator[np.ndarray]:

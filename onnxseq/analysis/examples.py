@@ -33,6 +33,10 @@ class Example:
             for port in (Port(p.name, feeds[p.name].dtype, None, p.ragged) for p in ports)
         ]
         self.sizes = {(i, axis): n for i, own in enumerate(shapes) for axis, n in enumerate(own)}
+        self.joined = _joined(self.roles, feeds)
+        for i, j in self.joined.items():
+            self.roles[j] = replace(self.roles[j], kind=LENGTHS)
+            self.roles[i] = Role(self.roles[i].port, None, values=np.unique(feeds[ports[i].name]))
         for i, role in enumerate(self.roles):
             if role.kind == LENGTHS:
                 self.sizes[i, LONGEST] = int(feeds[role.port.name].max())
@@ -54,6 +58,8 @@ class Example:
             if port.ragged:
                 lengths = _lengths(shape[0], shape[1], style if (i, 1) in steps else "full", seed)
                 feeds[port.lengths], shape = lengths, [int(lengths.sum()), *shape[2:]]
+            if (j := self.joined.get(i)) is not None:
+                shape = [int(_lengths(sizes[j, 0], sizes[j, LONGEST], style, seed).sum())]
             if self.verbatim:
                 indices = (np.arange(n) % m for n, m in zip(shape, example.shape, strict=True))
                 x = example[np.ix_(*indices)]
@@ -78,6 +84,18 @@ def _padded_shape(port: Port, feeds: Feeds) -> tuple[int, ...]:
     if not port.ragged:
         return shape
     return (len(feeds[port.lengths]), int(feeds[port.lengths].max()), *shape[1:])
+
+
+def _joined(roles: Sequence[Role], feeds: Feeds) -> dict[int, int]:
+    """For labels that lie end to end, as CTC's targets may, the input that has their lengths."""
+    vectors = {i: feeds[r.port.name] for i, r in enumerate(roles) if not r.port.ragged}
+    vectors = {i: x for i, x in vectors.items() if x.ndim == 1 and x.dtype.kind in "iu"}
+    return {
+        i: j
+        for i, labels in vectors.items()
+        for j, lengths in vectors.items()
+        if lengths.min() >= 0 and len(lengths) < lengths.sum() == len(labels)
+    }
 
 
 def _role(port: Port, x: np.ndarray, shapes: Sequence[tuple[int, ...]]) -> Role:

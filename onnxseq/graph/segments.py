@@ -33,6 +33,11 @@ def runs(op: Op, firsts: ir.Value, lengths: ir.Value, stride: ir.Value | int = 1
     return shaped(op.Add(steps, shifts), [None])
 
 
+def positions_of(op: Op, lengths: ir.Value) -> ir.Value:
+    """For each step, its index in its own sequence."""
+    return runs(op, full(op, op.Shape(lengths), 0, INT64), lengths)
+
+
 def invert(op: Op, slots: ir.Value, count: ir.Value) -> ir.Value:
     """For each of `count` slots, the index at which `slots` names it, or -1."""
     empty = full(op, count, -1, INT64)

@@ -48,7 +48,7 @@ class CRF(Layer):
 
     def _table_of(self, pairs: Iterable[tuple[int | None, int | None]]) -> np.ndarray:
         """Its last row is for the start, and its last column for the end."""
-        places = {**{tag: tag for tag in range(self._tags)}, None: -1}
+        places = {tag: -1 if tag is None else tag for tag in (*range(self._tags), None)}
         shut = np.zeros((self._tags + 1, self._tags + 1), bool)
         try:
             for before, after in pairs:

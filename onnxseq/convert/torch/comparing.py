@@ -115,6 +115,8 @@ class _Comparison(Comparison):
         # `squeeze()` also drops a batch of one, where a graph's ranks are fixed.
         if got.ndim != expected.ndim and got.squeeze().shape == expected.squeeze().shape:
             expected = expected.reshape(got.shape)
+        if not expected.size:  # An empty list has no type.
+            expected = expected.astype(got.dtype)
         if (got.shape, got.dtype) != (expected.shape, expected.dtype):
             return expected
         if case in self.real:
@@ -135,6 +137,10 @@ def _spread(real: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
     return flags
 
 
+def _joined(sequences: Any) -> np.ndarray:
+    return np.concatenate([own for own in sequences if len(own)] or sequences)
+
+
 def _flat(tree: Tree, result: Any) -> Iterator[tuple[str, Any]]:
     """The module's result, by the names of the file's outputs."""
     if isinstance(tree, Fixed):
@@ -142,7 +148,7 @@ def _flat(tree: Tree, result: Any) -> Iterator[tuple[str, Any]]:
             yield _MISFIT, "a result differs"
     elif isinstance(tree, Port):
         try:
-            yield tree.name, np.concatenate(result) if tree.ragged else np.asarray(result)
+            yield tree.name, _joined(result) if tree.ragged else np.asarray(result)
             if tree.ragged:
                 yield tree.lengths, np.array([len(sequence) for sequence in result], np.int64)
         except (TypeError, ValueError):

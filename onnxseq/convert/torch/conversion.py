@@ -19,7 +19,9 @@ from onnxseq.analysis.examples import Sizes
 from onnxseq.checking.compare import compare
 from onnxseq.convert.torch import internals, user_code
 from onnxseq.convert.torch.arguments import Call, as_numpy
+from onnxseq.convert.torch.collapsing import CollapsingPlaces
 from onnxseq.convert.torch.comparing import Recording
+from onnxseq.convert.torch.ctc_crf import CheckedLabels
 from onnxseq.convert.torch.dropouts import rehearse
 from onnxseq.convert.torch.evaluating import (
     Screening,
@@ -56,13 +58,15 @@ def convert(
         starting("finding its axes")
         call = Call(module, args, kwargs)
         run = _runner(module, call, reset)
-        namespaces = _first_run(module, call, run)
+        with CollapsingPlaces() as collapses:
+            namespaces = _first_run(module, call, run)
         _refuse_unrepeatable(module, call, reset)
-        axes = find_axes(run, call.ports, call.example)
-        if tables := _lists_of_fixed_size(call, run, axes):
-            call = Call(module, args, kwargs, tables)
-            run = _runner(module, call, reset)
+        with collapses.zipping_strictly(namespaces):
             axes = find_axes(run, call.ports, call.example)
+            if tables := _lists_of_fixed_size(call, run, axes):
+                call = Call(module, args, kwargs, tables)
+                run = _runner(module, call, reset)
+                axes = find_axes(run, call.ports, call.example)
         if not axes.symbols():
             message = f"{name} ran on no other sizes than the example's, so the model's are fixed"
             warnings.warn(message, stacklevel=4)
@@ -70,7 +74,7 @@ def convert(
             message = f"the inputs of {name}'s file follow kwargs, not forward: {', '.join(order)}"
             warnings.warn(f"{message}. Pass them by name, or in that order", stacklevel=4)
         dropouts = rehearse(module, lambda: run(call.example))
-        tracer = Tracer(module, call, axes, namespaces, reset, dropouts)
+        tracer = Tracer(module, call, axes, namespaces, reset, dropouts, collapses.places)
 
         def retrace(sizes: Sizes, is_full: bool) -> Trace | None:
             with suppress(Error):
@@ -99,7 +103,7 @@ def _runner(module: torch.nn.Module, call: Call, reset: Callable[[], None]) -> R
     def run(feeds: Feeds) -> Any:
         arguments = [given.as_argument(feeds) for given in call.inputs]
         try:
-            with checking_packed_sizes(), StableSorts(), warnings.catch_warnings():
+            with checking_packed_sizes(), StableSorts(), CheckedLabels(), warnings.catch_warnings():
                 warnings.simplefilter("ignore")
                 return as_numpy(call.apply(module, arguments))
         finally:

@@ -230,6 +230,12 @@ def same_size(a: Any, b: Any) -> bool:
     return symbolic_shapes.statically_known_true(a == b)
 
 
+def follows_from(size: Any, other: Any) -> bool:
+    return all(isinstance(x, torch.SymInt) for x in (size, other)) and bool(
+        symbol_of(size).has(symbol_of(other))
+    )
+
+
 def counted(number: torch.Tensor, least: int = 0) -> Any:
     """A tensor's one integer, as a size."""
     size = number.item()

@@ -15,6 +15,8 @@ from onnxseq.graph.emit import emit
 from onnxseq.model.editor import editing, replace
 from onnxseq.model.nodes import attribute, behind, is_used, kind
 from onnxseq.ops import rnn
+from onnxseq.ops.crf import CRFLikelihood, CRFViterbi
+from onnxseq.ops.ctc import CTCLoss
 from onnxseq.ops.rnn.standard import last_outputs
 from onnxseq.ops.variable_length import FromPadded, ToPadded
 
@@ -32,7 +34,8 @@ def lower_placeholders(model: ir.Model) -> None:
             if node.op_type == "Recurrence":
                 replace(op, node, _recurrence(op, node, weights))
             else:
-                replace(op, node, _SIMPLE[node.op_type](op, *node.inputs))
+                options = {name: attribute(node, name) for name in node.attributes}
+                replace(op, node, _SIMPLE[node.op_type](op, *node.inputs, **options))
 
 
 def _from_padded(op: Op, x: ir.Value, lengths: ir.Value) -> list[ir.Value]:
@@ -60,7 +63,24 @@ def _order(op: Op, lengths: ir.Value, batch_sizes: ir.Value, ranks: ir.Value) ->
     return [places, segments.invert(op, places, total)]
 
 
-_SIMPLE: dict[str, Any] = {"FromPadded": _from_padded, "ToPadded": _to_padded, "Order": _order}
+def _checked(op: Op, counts: ir.Value, wrong: ir.Value, **words: str) -> list[ir.Value]:
+    return [checks.guard(op, counts, checks.any_of(op, wrong), **words)]
+
+
+def _ctc_loss(op: Op, *inputs: ir.Value, blank: int, zero_infinity: int) -> list[ir.Value]:
+    return [emit(op, CTCLoss(blank, bool(zero_infinity)), *inputs)]
+
+
+_SIMPLE: dict[str, Any] = {
+    "FromPadded": _from_padded,
+    "ToPadded": _to_padded,
+    "Order": _order,
+    "Positions": lambda op, lengths: [segments.positions_of(op, lengths)],
+    "Checked": _checked,
+    "CTCLoss": _ctc_loss,
+    "CRFLikelihood": lambda op, *inputs: [emit(op, CRFLikelihood(), *inputs)],
+    "CRFViterbi": lambda op, *inputs: [emit(op, CRFViterbi(centred=False), *inputs)],
+}
 
 
 def _recurrence(op: Op, node: ir.Node, weights: _Weights) -> list[ir.Value]:

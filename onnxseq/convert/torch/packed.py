@@ -81,13 +81,22 @@ class Sequences:
             return None
         return next((n for total, n in self._lists[::-1] if internals.same_size(total, size)), None)
 
+    def depends_on_list(self, size: Any) -> bool:
+        """Whether a size follows from what seems the length of each sequence in a list."""
+        return any(internals.follows_from(size, total) for total, _ in self._lists)
+
     @property
     def longest(self) -> list[Any]:
         """The sizes that stand for the longest sequence of a batch."""
         return [longest for *_, longest in self._measures]
 
-    def as_batch(self, value: Any) -> tuple[Tensor, Tensor] | None:
-        """The values and lengths of a result that is a batch of sequences."""
+    def as_batch(self, value: Any) -> tuple[Tensor, ...] | None:
+        """The values and lengths of a batch of sequences, or the tensor for a list of numbers."""
+        match value:
+            case [EachLength(lengths=numbers)]:
+                return (numbers,)
+            case [[EachLength(lengths=numbers)]] if self.lengths_of([numbers]) is not None:
+                value = [numbers]
         if isinstance(value, PackedSequence):
             order = self._order_of(value)
             return order.unpack(value.data), order.lengths
@@ -105,7 +114,7 @@ class Sequences:
     def pack_padded_sequence(
         self, input: Tensor, lengths: Any, batch_first: bool = False, enforce_sorted: bool = True
     ) -> PackedSequence:
-        (values,) = self.unpad_sequence(input, lengths := self._as_lengths(lengths), batch_first)
+        (values,) = self.unpad_sequence(input, lengths := self.as_lengths(lengths), batch_first)
         return self._new_order(lengths, values.shape[0], enforce_sorted).pack(values)
 
     def pack_sequence(self, sequences: Any, enforce_sorted: bool = True) -> PackedSequence:
@@ -120,7 +129,7 @@ class Sequences:
         total_length: Any = None,
     ) -> tuple[Tensor, Tensor]:
         order = self._order_of(sequence)
-        padded = self._pad(order.unpack(sequence.data), order.lengths, padding_value, total_length)
+        padded = self.pad(order.unpack(sequence.data), order.lengths, padding_value, total_length)
         return padded if batch_first else padded.transpose(0, 1).contiguous(), order.lengths.clone()
 
     def pad_sequence(
@@ -131,7 +140,7 @@ class Sequences:
         padding_side: str = "right",
     ) -> Tensor:
         values, lengths = self._join(sequences)
-        padded = self._pad(values, lengths, padding_value)
+        padded = self.pad(values, lengths, padding_value)
         if padding_side == "left":
             rows, steps = padded.shape[:2]
             columns = (torch.arange(steps) + lengths[:, None]) % torch.full((), steps)
@@ -146,9 +155,9 @@ class Sequences:
         self, padded_sequences: Tensor, lengths: Any, batch_first: bool = False
     ) -> list[Tensor]:
         x = padded_sequences if batch_first else padded_sequences.transpose(0, 1)
-        lengths = self._as_lengths(lengths)
+        lengths = self.as_lengths(lengths)
         shape = [self._measure(lengths)[0], *x.shape[2:]]
-        return self.as_list(_node("FromPadded", [x, lengths], x.dtype, [shape])[0], lengths)
+        return self.as_list(placeholder("FromPadded", [x, lengths], x.dtype, [shape])[0], lengths)
 
     def recur(self, layer: torch.nn.RNNBase, input: Any, hx: Any = None) -> tuple[Any, Any]:
         states = [] if hx is None else [hx] if isinstance(hx, Tensor) else list(hx)
@@ -169,7 +178,7 @@ class Sequences:
             output = output if layer.batch_first else output.transpose(0, 1).contiguous()
         return output, tuple(finals) if layer.mode == "LSTM" else finals[0]
 
-    def _as_lengths(self, lengths: Any) -> Tensor:
+    def as_lengths(self, lengths: Any) -> Tensor:
         if isinstance(lengths, Tensor):
             return lengths if lengths.dtype == torch.int64 else lengths.long()
         if (known := self.lengths_of(lengths)) is not None:
@@ -183,7 +192,7 @@ class Sequences:
         sequences = list(sequences)
         if (lengths := self.lengths_of(sequences)) is not None:
             return sequences[0], lengths
-        return torch.cat(sequences), self._as_lengths([s.shape[0] for s in sequences])
+        return torch.cat(sequences), self.as_lengths([s.shape[0] for s in sequences])
 
     def _measure(self, lengths: Tensor) -> tuple[Any, Any]:
         """The total and the longest. Asked twice, they must be the same symbols."""
@@ -194,7 +203,7 @@ class Sequences:
         self._measures.append((lengths, internals.edits(lengths), total, longest))
         return total, longest
 
-    def _pad(self, values: Tensor, lengths: Tensor, padding: float, steps: Any = None) -> Tensor:
+    def pad(self, values: Tensor, lengths: Tensor, padding: float, steps: Any = None) -> Tensor:
         inputs = [values, lengths]
         if steps is None:
             steps = self._measure(lengths)[1]
@@ -202,7 +211,7 @@ class Sequences:
             steps = internals.counted(steps) if isinstance(steps, Tensor) else steps
             inputs.append(torch.full((1,), steps, dtype=torch.int64))
         shape = [lengths.shape[0], steps, *values.shape[1:]]
-        (padded,) = _node("ToPadded", inputs, values.dtype, [shape])
+        (padded,) = placeholder("ToPadded", inputs, values.dtype, [shape])
         if padding == 0:
             return padded
         beyond = torch.arange(steps) >= lengths[:, None]
@@ -216,7 +225,9 @@ class Sequences:
         # Lengths that should have come sorted and did not still get each sequence's right result.
         by_length = lengths.sort(descending=True)[1]
         ranks = by_length.sort()[1]
-        places, steps = _node("Order", [lengths, batch_sizes, ranks], torch.int64, [[total]] * 2)
+        places, steps = placeholder(
+            "Order", [lengths, batch_sizes, ranks], torch.int64, [[total]] * 2
+        )
         indices = (None, None) if is_sorted else (by_length, ranks)
         self._orders.append(_Order(lengths, batch_sizes, places, steps, indices))
         return self._orders[-1]
@@ -241,7 +252,9 @@ class Sequences:
             lengths, order_ranks = lengths.index_select(0, ranks), ranks
         self._measures.append((lengths, internals.edits(lengths), *measures))
         shapes = [[data.shape[0]]] * 2
-        places, steps = _node("Order", [lengths, batch_sizes, order_ranks], torch.int64, shapes)
+        places, steps = placeholder(
+            "Order", [lengths, batch_sizes, order_ranks], torch.int64, shapes
+        )
         self._orders.append(_Order(lengths, batch_sizes, places, steps, (by_length, ranks)))
         return self._orders[-1]
 
@@ -251,7 +264,7 @@ def _recurrence(
 ) -> tuple[Tensor, list[Tensor]]:
     directions, width = 1 + layer.bidirectional, layer.proj_size or layer.hidden_size
     widths = [width, layer.hidden_size] if layer.mode == "LSTM" else [width]
-    y, *finals = _node(
+    y, *finals = placeholder(
         "Recurrence",
         [x, lengths, *states, *internals.weights_of(layer)],
         x.dtype,
@@ -269,7 +282,7 @@ def _recurrence(
     return y, finals
 
 
-def _node(
+def placeholder(
     kind: str, inputs: list[Tensor], dtype: torch.dtype, shapes: list[Any], **attributes: Any
 ) -> Sequence[Tensor]:
     return torch.onnx.ops.symbolic_multi_out(

@@ -9,6 +9,7 @@ from __future__ import annotations
 import builtins
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -73,6 +74,7 @@ def symbolic_values(sequences: Sequences, namespaces: Iterable[dict[str, Any]]) 
         tolist = internals.TracedTensor.tolist
         replace(internals.TracedTensor, "tolist", lambda x: x if _varies(x) else tolist(x))
         replace(Tensor, "__iter__", _iterating(Tensor.__iter__))
+        replace(SymInt, "__rmul__", _repeating(SymInt.__rmul__, sequences))
         replace(Tensor, "copy", lambda x: x.clone())
         replace(Tensor, "astype", _astype)
         replace(Tensor, "__array_function__", _array_function)
@@ -86,12 +88,19 @@ def _varies(x: Any) -> bool:
 
 def _as_tensor(items: Any, sequences: Sequences) -> Tensor | None:
     """The tensor that a list of lengths stands for, if it stands for one."""
-    if isinstance(items, _Range):
+    if isinstance(items, SymbolicRange):
         return torch.arange(*items.bounds)
     if _varies(items):
         return items
     lengths = sequences.lengths_of(items)
     return lengths if lengths is not None and not isinstance(items[0], Tensor) else None
+
+
+def _as_data(items: Any, sequences: Sequences) -> Tensor | None:
+    """The same, for `torch.tensor`, which also takes a list of sequences of one length."""
+    if sequences.lengths_of(items) is not None and isinstance(items[0], Tensor):
+        return sequences.pad_sequence(items, batch_first=True)
+    return _as_tensor(items, sequences)
 
 
 def _iterating(original: Callable[[Tensor], Iterator[Any]]) -> Callable[[Tensor], Iterator[Any]]:
@@ -102,7 +111,34 @@ def _iterating(original: Callable[[Tensor], Iterator[Any]]) -> Callable[[Tensor]
     return iterate
 
 
-class _Range:
+def _repeating(multiply: Callable[[SymInt, Any], Any], sequences: Sequences) -> Any:
+    """`[steps] * batch`, a length for each row, and `[0] * (steps - len(tags))`, their padding."""
+
+    def repeat(count: SymInt, other: Any) -> Any:
+        if not isinstance(other, list | tuple) or [*map(type, other)] not in ([SymInt], [int]):
+            return multiply(count, other)
+        if sequences.depends_on_list(count):
+            return _Padding(sequences, other[0], count)
+        return torch.full((count,), other[0])
+
+    return repeat
+
+
+@dataclass(frozen=True)
+class _Padding:
+    sequences: Sequences
+    value: int
+    count: Any
+
+    def __radd__(self, steps: Tensor) -> Tensor:
+        width, lengths = self.count + steps.shape[0], self.sequences.lengths_of([steps])
+        if lengths is None or self.sequences.depends_on_list(width):
+            raise TypeError("a sequence is extended, and not to a common length")
+        padded = self.sequences.pad(steps, lengths, self.value, width)
+        return self.sequences.as_list(padded.flatten(0, 1), torch.full_like(lengths, width))[0]
+
+
+class SymbolicRange:
     """A range up to a symbolic size. As an index it stays symbolic, and in a loop it cannot."""
 
     def __init__(self, *bounds: Any) -> None:
@@ -173,7 +209,7 @@ def _real(kind: Any) -> Any:
 
 def _constructor(real: Any, sequences: Sequences) -> Any:
     def construct(*args: Any, **kwargs: Any) -> Any:
-        if len(args) == 1 and (tensor := _as_tensor(args[0], sequences)) is not None:
+        if len(args) == 1 and (tensor := _as_data(args[0], sequences)) is not None:
             return tensor.to(real.dtype, copy=True)
         if any(isinstance(arg, SymInt) for arg in args):
             return torch.zeros(args, dtype=real.dtype)
@@ -200,7 +236,9 @@ def _builtins(sequences: Sequences) -> dict[str, Any]:
         return tensor if tensor is not None and tensor.ndim == 1 else list(*args)
 
     def as_range(*bounds: Any) -> Any:
-        return (_Range if any(isinstance(bound, SymInt) for bound in bounds) else range)(*bounds)
+        return (SymbolicRange if any(isinstance(bound, SymInt) for bound in bounds) else range)(
+            *bounds
+        )
 
     def in_order(items: Any, *, key: Any = None, reverse: bool = False) -> Any:
         if key is None and (tensor := _as_tensor(items, sequences)) is not None:
@@ -259,7 +297,7 @@ class _Calls(TorchFunctionMode):
         x, second = args[0], args[1] if len(args) > 1 else None
         if func in (torch.tensor, torch.as_tensor, Tensor.new_tensor):
             is_method = func is Tensor.new_tensor
-            tensor = _as_tensor(second if is_method else x, self.sequences)
+            tensor = _as_data(second if is_method else x, self.sequences)
             if tensor is None:
                 return None
             return tensor.to(kwargs.get("dtype") or (x if is_method else tensor).dtype, copy=True)
@@ -302,7 +340,7 @@ def _as_index(index: Any) -> Any:
         return tuple(map(_as_index, index))
     if isinstance(index, slice):
         return slice(*map(_as_size, (index.start, index.stop, index.step)))
-    return torch.arange(*index.bounds) if isinstance(index, _Range) else index
+    return torch.arange(*index.bounds) if isinstance(index, SymbolicRange) else index
 
 
 def _max_pool1d(

@@ -5,7 +5,7 @@ from __future__ import annotations
 import logging
 import re
 import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager, redirect_stderr
 from dataclasses import dataclass, field, replace
 from io import StringIO
@@ -19,11 +19,14 @@ from onnxseq.analysis.axes import Axes
 from onnxseq.analysis.examples import Sizes
 from onnxseq.convert.torch import formulas, internals, user_code
 from onnxseq.convert.torch.arguments import Call, Names, read_result
+from onnxseq.convert.torch.collapsing import Collapsing
+from onnxseq.convert.torch.ctc_crf import summing_paths
 from onnxseq.convert.torch.detaching import mark_stops, noting_no_grad
 from onnxseq.convert.torch.dropouts import Dropouts
 from onnxseq.convert.torch.formulas import Formula, formula
 from onnxseq.convert.torch.internals import Assumption
 from onnxseq.convert.torch.limits import each_name, size_name, sizes_of
+from onnxseq.convert.torch.loop_syntax import Place
 from onnxseq.convert.torch.packed import Sequences
 from onnxseq.convert.torch.python_values import symbolic_values
 from onnxseq.errors import Error
@@ -61,7 +64,9 @@ class Tracer:
         namespaces: Sequence[dict[str, Any]],
         reset: Callable[[], None],
         dropouts: Dropouts,
+        collapses: Collection[Place],
     ) -> None:
+        self.collapses = collapses
         self.module, self.call, self.axes, self.namespaces = module, call, axes, namespaces
         self.dropouts, self._reset, self._is_oblivious = dropouts, reset, True
 
@@ -191,9 +196,12 @@ class _Attempt:
             if given.form.startswith("packed"):
                 argument = sequences.pack_sequence(argument, given.form == "packed sorted")
             arguments.append(argument)
+        collapsing = Collapsing(sequences, self.tracer.collapses, trace.loops)
         with (
             sequences.standing_in(),
             symbolic_values(sequences, self.tracer.namespaces),
+            summing_paths(module, sequences),
+            collapsing.standing_in(self.tracer.namespaces),
             noting_no_grad(),
             self.tracer.dropouts.turned_on(sequences),
             _FirstCalls(trace.calls),

@@ -112,9 +112,15 @@ def _is_arithmetic(node: ast.AST) -> bool:
 
 def _sources() -> Iterator[tuple[ast.AST, int]]:
     """The file and the line of each of the module's running frames, from the innermost."""
-    for frame, line in _running():
-        if _is_users(frame):
-            yield _parsed("".join(linecache.getlines(frame.f_code.co_filename))), line
+    return ((source_of(frame.f_code.co_filename), line) for frame, line in running_frames())
+
+
+def running_frames() -> list[tuple[FrameType, int]]:
+    return [(frame, line) for frame, line in _running() if _is_users(frame)]
+
+
+def source_of(file: str) -> ast.AST:
+    return _parsed("".join(linecache.getlines(file)))
 
 
 @lru_cache(maxsize=16)

@@ -53,7 +53,8 @@ class _CRF(Scored):
         if dy is not None:
             result = lengths if "tags" in self.inputs else x
             lengths = self.unless_shaped(op, lengths, dy, op.Shape(result), _DY)
-        return body.Inputs(*(value and after(op, lengths, value) for value in given))
+        checked: list[Any] = [value and after(op, lengths, value) for value in given]
+        return body.Inputs(*checked)
 
 
 def _totals(x: Array, parts: Iterator[tuple[slice, tuple[Array, Array]]]) -> tuple[Array, ...]:

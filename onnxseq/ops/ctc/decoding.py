@@ -15,6 +15,7 @@ from onnxseq.graph.building import (
     constant,
     count_to,
     dims,
+    dtype_of,
     full,
     shaped,
     size,
@@ -30,12 +31,8 @@ def greedy(op: Op, x: Value, lengths: Value, blank: Value) -> tuple[Value, ...]:
     # The first row comes before the first frame, and also spares ArgMax an empty input.
     best = op.ArgMax(op.Pad(op.Where(op.IsNaN(x), np.inf, x), [1, 0, 0, 0]), axis=1, keepdims=0)
     previous, best = op.Slice(best, [0], [-1]), op.Slice(best, [1], op.Shape(best))
-    repeats = op.And(op.Equal(best, previous), op.Greater(_frames(op, lengths), 0))
+    repeats = op.And(op.Equal(best, previous), op.Greater(segments.positions_of(op, lengths), 0))
     return _tokens(op, op.Where(op.Or(repeats, op.Equal(best, blank)), NOTHING, best), lengths)
-
-
-def _frames(op: Op, lengths: Value) -> Value:
-    return segments.runs(op, full(op, op.Shape(lengths), 0, INT64), lengths)
 
 
 def _tokens(op: Op, emitted: Value, lengths: Value) -> tuple[Value, ...]:
@@ -45,7 +42,7 @@ def _tokens(op: Op, emitted: Value, lengths: Value) -> tuple[Value, ...]:
     zeros, ones = full(op, op.Shape(lengths), 0, INT64), full(op, op.Shape(kept), 1, INT64)
     return (
         shaped(op.Gather(emitted, kept), [None]),
-        shaped(op.Gather(_frames(op, lengths), kept), [None]),
+        shaped(op.Gather(segments.positions_of(op, lengths), kept), [None]),
         shaped(op.ScatterElements(zeros, owners, ones, reduction="add"), dims(lengths)),
     )
 
@@ -109,7 +106,7 @@ def beam_search(op: Op, x: Value, lengths: Value, blank: Value, width: int) -> t
         return [*new, pointers, emitted, op.Gather(scores, 0, axis=1)]
 
     frames = trellis.spread(widened(op, x))
-    states = [trellis.state(width, value.dtype) for value in start]
+    states = [trellis.state(width, dtype_of(value)) for value in start]
     grids = [trellis.follows, op.Where(op.IsNaN(frames), 0.0, frames)]  # TopK cannot sort NaN.
     *_, pointers, emitted, best = trellis.scan(one_round, states, grids)
     path = trellis.backtrack(pointers, shaped(full(op, op.Shape(lengths), 0, INT64), [None]))

@@ -58,7 +58,7 @@ class Lattice:
             return [NOTHING] * len(self.x)
         state, labels = last, []
         for row in table[:0:-1]:
-            state -= self.ways_in(row)[:, state].argmax()
+            state -= int(self.ways_in(row)[:, state].argmax())
             labels.append(self.classes[state])
         return labels[::-1]
 
