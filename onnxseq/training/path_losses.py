@@ -2,12 +2,16 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
+import onnx
 import onnx_ir as ir
 from onnx_ir import Value
 
+from onnxseq.analysis.padding import real_in_graph, within
+from onnxseq.analysis.roles import Role, markers_among, roles_of
 from onnxseq.errors import Error
 from onnxseq.graph import checks
 from onnxseq.graph.building import (
@@ -16,7 +20,7 @@ from onnxseq.graph.building import (
     cast,
     dims,
     dtype_of,
-    merge_leading,
+    largest,
     rank,
     shaped,
     size,
@@ -82,7 +86,9 @@ def crf(prediction: Prediction) -> Loss:
     return mean_of(op, losses, op.Size(losses), port)
 
 
-def ctc(prediction: Prediction, blank: int | None, zero_infinity: bool) -> Loss:
+def ctc(
+    prediction: Prediction, source: onnx.ModelProto, blank: int | None, zero_infinity: bool
+) -> Loss:
     """Each sequence's loss per label of its target, averaged: PyTorch's reduction `mean`."""
     op = prediction.op
     if decoder := _decoder_of(prediction.y, "ctc"):
@@ -91,7 +97,7 @@ def ctc(prediction: Prediction, blank: int | None, zero_infinity: bool) -> Loss:
         (x, lengths), blank = operands(decoder, 2), own
         x = logits_of(op, x, "Softmax")
     else:
-        x, lengths = _frames(prediction)
+        x, lengths = _frames(prediction, roles_of(source, Signature.of(source)))
     operator = CTCLoss(blank or 0, zero_infinity)
     port = Port(TARGET, np.dtype(np.int64), (None,), ragged=True)
     claim(prediction.graph, list(port.names))
@@ -105,7 +111,7 @@ def ctc(prediction: Prediction, blank: int | None, zero_infinity: bool) -> Loss:
     return mean_of(op, losses, op.Size(losses), port)
 
 
-def _frames(prediction: Prediction) -> tuple[Value, Value]:
+def _frames(prediction: Prediction, roles: Sequence[Role]) -> tuple[Value, Value]:
     """The logits of an output of scores, as a ragged batch."""
     op, port, x = prediction.op, prediction.port, logits_of(prediction.op, prediction.y, "Softmax")
     if rank(x) != 3 - port.ragged:
@@ -126,7 +132,24 @@ def _frames(prediction: Prediction) -> tuple[Value, Value]:
     if len(counts) > 1:
         names = ", ".join(str(y.name) for y in counts)
         raise Error(f"ctc: expected at most one output that may count the frames, got {names}")
-    if not counts:
-        return merge_leading(op, x), shaped(op.Expand(size(op, x, 1), size(op, x, 0)), [None])
-    lengths = cast(op, counts[0], INT64)
+    lengths = cast(op, counts[0], INT64) if counts else _marked_lengths(prediction, roles, x)
     return emit(op, FromPadded(), x, lengths), lengths
+
+
+def _marked_lengths(prediction: Prediction, roles: Sequence[Role], x: Value) -> Value:
+    """What the inputs say of the padding, which holds for `x` if it has a frame for each step."""
+    op, inputs = prediction.op, {given.name: given for given in prediction.graph.inputs}
+    frames, markers = size(op, x, 1), markers_among(roles)
+    whole = shaped(op.Expand(frames, size(op, x, 0)), [None])
+    timed = [role for role in (*markers, *roles) if role.time_axes() and not role.port.ragged]
+    if not (markers and timed):
+        return whole
+    steps = size(op, inputs[timed[0].port.name], timed[0].time_axes()[0])
+    real = real_in_graph(op, markers[0], inputs[markers[0].port.name], steps)
+    lengths = shaped(op.ReduceSum(op.Cast(real, to=INT64), [1], keepdims=0), [None])
+    is_padded = checks.differs(op, lengths, steps)
+    fits = op.Or(op.Equal(frames, steps), op.Equal(frames, largest(op, lengths)))
+    fits = op.And(fits, op.Not(checks.any_of(op, op.Xor(real, within(op, lengths, steps)))))
+    expected = "a frame for each step and padding at the end, or an output that counts the frames"
+    lengths = checks.guard(op, lengths, op.And(is_padded, op.Not(fits)), "ctc", expected)
+    return shaped(op.Where(is_padded, lengths, whole), [None])

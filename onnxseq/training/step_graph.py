@@ -135,7 +135,7 @@ def _with_loss(
         elif recipe.loss == "cross_entropy":
             loss = losses.cross_entropy(prediction, recipe.ignore_label)
         elif recipe.loss == "ctc":
-            loss = path_losses.ctc(prediction, recipe.blank, recipe.zero_infinity)
+            loss = path_losses.ctc(prediction, source, recipe.blank, recipe.zero_infinity)
         elif recipe.loss == "crf":
             loss = path_losses.crf(prediction)
         else:

@@ -56,19 +56,37 @@ def test_ctc_on_a_ragged_batch(ending):
 
 
 @pytest.mark.parametrize(
-    ("outputs", "ending", "counts"),
+    ("second", "outputs", "ending", "counts"),
     [
-        ("float[B, T, 5] y", "y = Softmax(logits)", False),
-        ("float[T, B, 5] y, int64[B] m", "y = Transpose<perm=[1,0,2]>(logits) m = Abs(n)", True),
+        ("n", "float[B, T, 5] y", "y = Softmax(logits)", False),
+        ("lengths", "float[B, T, 5] y", "y = Softmax(logits)", True),
+        (
+            "n",
+            "float[T, B, 5] y, int64[B] m",
+            "y = Transpose<perm=[1,0,2]>(logits) m = Abs(n)",
+            True,
+        ),
     ],
 )
-def test_ctc_on_a_padded_batch(outputs, ending, counts, rng):
-    text = f"m (float[B, T, 3] x, int64[B] n) => ({outputs}) {{ logits = MatMul(x, w) {ending} }}"
+def test_ctc_on_a_padded_batch(second, outputs, ending, counts, rng):
+    inputs = f"float[B, T, 3] x, int64[B] {second}"
+    text = f"m ({inputs}) => ({outputs}) {{ logits = MatMul(x, w) {ending} }}"
     weight, (x, mask) = torch.tensor(numbers(rng, (3, 5)), requires_grad=True), padded(X)
     trainer = trainer_of(parse(text, w=weight.detach().numpy()), "ctc", blank=-1)
     lengths = mask.sum(1).tolist()
     loss = ctc_loss(x @ weight, lengths if counts else [9] * 4, TARGETS, blank=4)
     assert_descends(trainer, (x.numpy(), lengths, TARGETS), loss, {"w": weight})
+
+
+def test_ctc_does_not_guess_which_frames_are_padding_after_a_stride(rng):
+    text = """m (float[B, T, 3] x, bool[B, T] mask) => (float[B, F, 5] y) {
+        halved = Slice(x, zero, end, one, two) y = MatMul(halved, w) }"""
+    weight, (x, mask) = numbers(rng, (3, 5)), padded(X)
+    trainer = trainer_of(parse(text, w=weight, zero=[0], end=[99], one=[1], two=[2]), "ctc")
+    with pytest.raises(onnxseq.Error, match="an output that counts the frames"):
+        trainer.step(x.numpy(), mask.numpy(), TARGETS)
+    loss = ctc_loss(x[:, ::2] @ torch.tensor(weight), [5] * 4, TARGETS).item()
+    assert trainer.step(x.numpy(), np.ones((4, 9), bool), TARGETS) == pytest.approx(loss, rel=1e-5)
 
 
 def test_a_batch_that_cannot_be_learned_is_named():
