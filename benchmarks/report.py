@@ -20,7 +20,16 @@ from results import HEADER, Result, markdown
 ROOT = Path(__file__).parent.parent
 KEPT = ROOT / "build" / "bench"
 
-SPEED = ("attention", "packing", "recurrent", "streaming", "torch_tagger", "training", "movement")
+SPEED = (
+    "attention",
+    "packing",
+    "recurrent",
+    "streaming",
+    "torch_tagger",
+    "training",
+    "ctc_crf",
+    "movement",
+)
 ON_TEXTS = ("embedding", "serving", "soak")
 OTHER = (
     *ON_TEXTS,

@@ -1,4 +1,4 @@
-"""Trains a part-of-speech tagger, from a TSV file to a model that is ready to serve.
+"""Trains a part-of-speech tagger, a BiLSTM or a BiLSTM-CRF, from a TSV file to a model to serve.
 
 A file has one `word<TAB>tag` to a line, and a blank line after each sentence. The vocabulary and
 the tags go into the model's metadata, as JSON lists.
@@ -58,19 +58,21 @@ class Vocabulary:
             [np.array([tags.get(tag, -1) for _, tag in s]) for s in sentences],
         )
 
-    def network(self, width: int = 128, dropout: float = 0.3) -> nn.Layer:
+    def network(self, width: int = 128, dropout: float = 0.3, crf: bool = False) -> nn.Layer:
         return nn.VariableLength(
             nn.Sequential(
                 embedding=nn.Embedding(len(self.words), width),
                 dropout=nn.Dropout(dropout),
                 encoder=nn.LSTM(width, width, bidirectional=True),
                 scores=nn.Linear(2 * width, len(self.tags)),
+                **{"crf": nn.CRF(len(self.tags))} if crf else {},
             )
         )
 
 
 def accuracy(model: onnx.ModelProto, words: list[np.ndarray], tags: list[np.ndarray]) -> float:
-    return np.mean(onnxseq.Session(model)(words).values.argmax(-1) == np.concatenate(tags))
+    found = onnxseq.Session(model)(words).values
+    return np.mean((found if found.ndim == 1 else found.argmax(-1)) == np.concatenate(tags))
 
 
 def main() -> None:
@@ -79,16 +81,18 @@ def main() -> None:
     parser.add_argument("test", nargs="?")
     parser.add_argument("-o", "--output", default="part_of_speech.onnx")
     parser.add_argument("--epochs", type=int, default=8)
+    parser.add_argument("--crf", action="store_true", help="end in a CRF: tags in place of scores")
     options = parser.parse_args()
 
     sentences, held_out = read(options.train), options.test and read(options.test)
     vocabulary = Vocabulary(sentences)
     words, tags = vocabulary.encode(sentences)
-    model = onnxseq.export(vocabulary.network(), (words[:2],))
+    model = onnxseq.export(vocabulary.network(crf=options.crf), (words[:2],))
     model.metadata_props.add(key="words", value=json.dumps(vocabulary.words))
     model.metadata_props.add(key="tags", value=json.dumps(vocabulary.tags))
 
-    trainer = onnxseq.Trainer(model, learning_rate=5e-3, clip_norm=1.0)
+    loss = "crf" if options.crf else "cross_entropy"
+    trainer = onnxseq.Trainer(model, loss, learning_rate=5e-3, clip_norm=1.0)
     for number, epoch in enumerate(trainer.fit(words, tags, epochs=options.epochs), 1):
         print(f"epoch {number}: loss {epoch['loss']:.3f}")
     if held_out:

@@ -8,7 +8,8 @@ import onnx
 import pytest
 import torch
 from support import ROOT, need, parse, run_program, shared_data
-from support.torch_twins import TorchTagger
+from support.torch_twins import TorchTagger, crf_twin, padded
+from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
 
 import onnxseq
 from onnxseq.checking.validate import validator_for
@@ -45,12 +46,47 @@ def test_the_tagger_follows_pytorch_and_ends_as_accurate():
     assert script["accuracy"](quantised, *held_out) == pytest.approx(ours, abs=0.003)
 
 
-def test_the_script_goes_from_a_tsv_file_to_a_trained_model(tmp_path):
+@pytest.mark.slow
+def test_the_bilstm_crf_ends_as_accurate_as_in_pytorch():
+    script = runpy.run_path(str(SCRIPT))
+    train, test = (script["read"](shared_data(f"ewt-{part}.tsv")) for part in ("dev", "test"))
+    vocabulary = script["Vocabulary"](train)
+    (words, tags), (unseen, truth) = vocabulary.encode(train), vocabulary.encode(test)
+    net = vocabulary.network(width=32, dropout=0, crf=True)
+    trainer = onnxseq.Trainer(onnxseq.export(net, (words[:2],)), "crf", "adamw", 2e-2, threads=1)
+    weights = net.weights()
+    crf = crf_twin({k.removeprefix("crf."): weights.pop(k) for k in [*weights] if "crf." in k})
+    twin = TorchTagger(weights)
+    optimizer = torch.optim.AdamW([*twin.parameters(), *crf.parameters()], 2e-2)
+
+    def emissions(sentences):
+        ids, mask = padded(sentences)
+        packed = pack_padded_sequence(twin.embedding(ids), mask.sum(1), True, False)
+        return twin.scores(pad_packed_sequence(twin.encoder(packed)[0], True)[0]), mask
+
+    rng = np.random.default_rng(0)
+    order = np.concatenate([rng.permutation(1984) for _ in range(2)]).reshape(-1, 32)
+    for step, chosen in enumerate(order):
+        batch = [words[i] for i in chosen], [tags[i] for i in chosen]
+        optimizer.zero_grad()
+        scores, mask = emissions(batch[0])
+        (loss := -crf(scores, padded(batch[1])[0], mask, "mean")).backward()
+        optimizer.step()
+        ours = trainer.step(*batch)
+        assert step >= 30 or ours == pytest.approx(loss.item(), rel=1e-3)
+    with torch.no_grad():
+        theirs = np.mean(np.concatenate(crf.decode(*emissions(unseen))) == np.concatenate(truth))
+    assert theirs > 0.8
+    assert script["accuracy"](trainer.model, unseen, truth) == pytest.approx(theirs, abs=0.005)
+
+
+@pytest.mark.parametrize("flags", [[], pytest.param(["--crf"], marks=pytest.mark.slow)])
+def test_the_script_goes_from_a_tsv_file_to_a_trained_model(flags, tmp_path):
     tsv = tmp_path / "toy.tsv"
     tsv.write_bytes(
         b"\xef\xbb\xbf" + b"dogs\tNOUN\r\nbark\tVERB\r\n\r\nbark\tNOUN\r\npeels\tVERB\r\n\r\n" * 20
     )
-    printed = run_program(sys.executable, SCRIPT, tsv, tsv, "-o", tmp_path / "m.onnx")
+    printed = run_program(sys.executable, SCRIPT, tsv, tsv, "-o", tmp_path / "m.onnx", *flags)
     assert "accuracy 100.0%" in printed
     assert {entry.key: entry.value for entry in onnx.load(tmp_path / "m.onnx").metadata_props}[
         "tags"
