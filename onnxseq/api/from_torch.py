@@ -14,7 +14,7 @@ from onnxseq.api.int8 import quantise_export
 from onnxseq.api.pack import pack_and_report
 from onnxseq.convert.torch.conversion import Conversion, convert
 from onnxseq.convert.torch.limits import with_limits
-from onnxseq.errors import CheckFailed, Error
+from onnxseq.errors import CheckFailed
 from onnxseq.files import PathLike
 from onnxseq.graph.emit import inline_bodies
 from onnxseq.model.saving import write_model
@@ -33,7 +33,7 @@ def export_module(
         starting("packing")
         try:
             model, zeroed = _packed(found)
-        except Error as error:  # The model is right as it is, only slower.
+        except Exception as error:  # The model is right as it is, only slower.
             model, zeroed = found.model, []
             warnings.warn(f"{name} is exported without `pack`: {error}", stacklevel=3)
         starting("finishing")

@@ -253,16 +253,30 @@ def test_keywords_and_results_keep_their_names():
         session({"tokens": batch["words"]}, state=state)
 
 
-def loop_over_time(self, x, lengths):
-    h = None
+def size_as_a_number(self, x, lengths):
+    return torch.stack([self.embed(x[:, 0])] * x.size(1))  # here
+
+
+def branch_in_a_loop(self, x, lengths):
+    h = torch.zeros(len(x), 4)
     for t in range(x.size(1)):  # here
-        h = self.cell(self.embed(x[:, t]), h)
+        h = self.cell(self.embed(x[:, t]), h) if t % 2 else h
     return h
 
 
-def loop_over_rows(self, x, lengths):
-    y = self.encode(x, lengths)
-    return torch.stack([y[i, :n].mean(0) for i, n in enumerate(lengths)])  # here
+def float_that_changes(self, x, lengths):
+    total, weight = x[:, 0], 1.0
+    for ids in x.T:  # here
+        total, weight = total + weight * ids, weight * 0.9
+    return total
+
+
+def list_of_steps(self, x, lengths):
+    return [self.embed(x[:, t]) for t in range(x.size(1))]  # here
+
+
+def mistranslated(self, x, lengths):
+    return torch.ops.aten.adaptive_avg_pool2d(self.embed(x)[:, None, :, :2], (3, 2))  # here
 
 
 def branch_on_values(self, x, lengths):
@@ -308,8 +322,11 @@ def state_of_pytorch(module):
 @pytest.mark.parametrize(
     ("forward", "advice"),
     [
-        (loop_over_time, "use nn.LSTM"),
-        (loop_over_rows, "use a mask"),
+        (size_as_a_number, "as a Python number"),
+        (branch_in_a_loop, "another path in some rounds"),
+        (float_that_changes, "changes `weight`"),
+        (list_of_steps, "torch.stack"),
+        pytest.param(mistranslated, "other operations", marks=slow),
         (branch_on_values, "torch.where"),
         (branch_on_a_size, "another path"),
         pytest.param(branch_on_the_longest, "another path", marks=slow),

@@ -20,7 +20,7 @@ def test_no_other_file_reaches_into_pytorch():
             return False
         return node.attr == "node" or (node.attr.startswith("_") and not node.attr.endswith("__"))
 
-    for path in (ROOT / "onnxseq" / "convert" / "torch").glob("*.py"):
+    for path in (ROOT / "onnxseq" / "convert" / "torch").rglob("*.py"):
         found = [ast.unparse(n) for n in ast.walk(ast.parse(path.read_text())) if is_private(n)]
         assert path.name == "internals.py" or not found, (path.name, found)
 

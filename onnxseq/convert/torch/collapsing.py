@@ -19,8 +19,8 @@ from torch.overrides import TorchFunctionMode
 from onnxseq.convert.torch import internals, loop_syntax, user_code
 from onnxseq.convert.torch.each_length import EachLength
 from onnxseq.convert.torch.loop_syntax import Place
+from onnxseq.convert.torch.loops.sequences import Range
 from onnxseq.convert.torch.packed import Sequences, placeholder
-from onnxseq.convert.torch.python_values import SymbolicRange
 
 _SELECTS = (torch.masked_select, Tensor.masked_select)
 
@@ -96,10 +96,14 @@ class Collapsing(TorchFunctionMode):
     def standing_in(self, namespaces: Iterable[dict[str, Any]]) -> Iterator[None]:
         with ExitStack() as stack:
             if self.places:
-                for owner, once in (Tensor, self._entry), (SymbolicRange, self._index):
+                for owner, once in (Tensor, self._entry), (Range, self._index):
                     iterate = _iterating(owner.__iter__, once)
                     stack.enter_context(internals.replaced(owner, "__iter__", iterate))
-                stack.enter_context(_shadowing(namespaces, "enumerate", self._enumerate))
+                for own in namespaces:
+                    for builtin, for_rows in (zip, zip), (enumerate, self._enumerate):
+                        if (usual := own.get(name := builtin.__name__)) == builtin:
+                            either = self._either(for_rows, usual)
+                            stack.enter_context(internals.replaced(own, name, either))
             stack.enter_context(self)
             yield
 
@@ -206,9 +210,18 @@ class Collapsing(TorchFunctionMode):
         is_whole = x.ndim and self.sequences.lengths_of([x]) is None
         return self._rows(x) if is_whole and self._is_row_loop(x.shape[0]) else None
 
-    def _index(self, indices: SymbolicRange) -> _EachRow | None:
+    def _index(self, indices: Range) -> _EachRow | None:
         *start, stop = indices.bounds
         return _EachRow() if start in ([], [0]) and self._is_row_loop(stop) else None
+
+    def _either(self, for_rows: Any, usual: Any) -> Any:
+        """The usual stand-in would make a `Loop` of the rows."""
+
+        def call(*args: Any, **kwargs: Any) -> Any:
+            chosen = for_rows if loop_syntax.starts_loop_around(self.places) else usual
+            return chosen(*args, **kwargs)
+
+        return call
 
     def _enumerate(self, items: Iterable[Any], start: int = 0) -> Iterator[tuple[Any, Any]]:
         known = len(self.loops)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import re
 import threading
 import warnings
 from collections.abc import Callable, Sequence
@@ -33,7 +34,7 @@ from onnxseq.convert.torch.evaluating import (
 from onnxseq.convert.torch.finishing import finish
 from onnxseq.convert.torch.limits import Limit
 from onnxseq.convert.torch.paths import Paths
-from onnxseq.convert.torch.trace import Trace, Tracer
+from onnxseq.convert.torch.trace import Trace, Tracer, headline
 from onnxseq.errors import CheckFailed, Error
 from onnxseq.runtime.feeds import Feeds
 
@@ -90,10 +91,13 @@ def convert(
             recording = Recording(run, axes)
             recording.add_usual()
             paths = Paths(traced, axes, recording, retrace)
+            starting("comparing")
+            model = finish(exported, traced, call, axes, module, dropouts.left_out)
         except Error as error:
-            raise Error(f"cannot export {name}: {error}") from error.__cause__
-    starting("comparing")
-    model = finish(exported, traced, call, axes, module, dropouts.left_out)
+            raise type(error)(f"cannot export {name}: {error}") from error.__cause__
+        except Exception as error:  # Ours or PyTorch's, on a graph that neither expected.
+            place = user_code.line_of(error) or user_code.start_of(module.forward)
+            raise Error(f"cannot export {name}: {place} ends in {headline(error)}") from error
     limits = _limits(name, model, traced, paths, recording)
     cases = [c for c in recording.results if not any(limit.refuses(c.feeds) for limit in limits)]
     return Conversion(model, limits, [c for c in cases if c not in paths.broadcasts], recording)
@@ -103,7 +107,13 @@ def _runner(module: torch.nn.Module, call: Call, reset: Callable[[], None]) -> R
     def run(feeds: Feeds) -> Any:
         arguments = [given.as_argument(feeds) for given in call.inputs]
         try:
-            with checking_packed_sizes(), StableSorts(), CheckedLabels(), warnings.catch_warnings():
+            with (
+                checking_packed_sizes(),
+                internals.scanning_with(),
+                StableSorts(),
+                CheckedLabels(),
+                warnings.catch_warnings(),
+            ):
                 warnings.simplefilter("ignore")
                 return as_numpy(call.apply(module, arguments))
         finally:
@@ -157,16 +167,18 @@ def _limits(
     name: str, model: onnx.ModelProto, traced: Trace, paths: Paths, recording: Recording
 ) -> list[Limit]:
     """Compares the model with the module. A failure that no limit mends is an error."""
-    failed, limits = recording.failures(model, list(recording.results)), list(paths.limits)
+    cases = [c for c in recording.results if not any(x.refuses(c.feeds) for x in traced.limits)]
+    failed, limits = recording.failures(model, cases), [*traced.limits, *paths.limits]
     for case, check in failed.items():
         if case in paths.remedies and not (case in paths.broadcasts and check.difference is None):
             limits.append(paths.remedies[case])
     for case, check in failed.items():
         if case not in paths.remedies:
             places = [place for c in (case, *failed) if (place := paths.places.get(c))]
+            problems = " ".join(str(own.problem) for own in (check, *failed.values()))
             raise CheckFailed(
                 f"cannot export {name} faithfully: for {case.name}, {check.problem}. "
-                f"{_suspect(traced, places)}"
+                f"{_suspect(traced, places, problems)}"
             )
     if refused := next((x for x in limits if x.refuses(recording.example.feeds)), None):
         raise Error(
@@ -176,7 +188,7 @@ def _limits(
     return list(dict.fromkeys(limits))
 
 
-def _suspect(traced: Trace, places: Sequence[str]) -> str:
+def _suspect(traced: Trace, places: Sequence[str], problems: str = "") -> str:
     if traced.loops:
         return (
             f"{' or '.join(dict.fromkeys(traced.loops))} takes apart a list of sequences, which "
@@ -186,5 +198,13 @@ def _suspect(traced: Trace, places: Sequence[str]) -> str:
         return (
             f"{' or '.join(list(dict.fromkeys(places))[:3])} takes another path at this size. "
             "Use the same operations for every size, with torch.where or a mask"
+        )
+    named = (traced.node_lines.get(word) for word in re.findall(r"\w+_\d+", problems))
+    if line := next(filter(None, named), None):
+        return f"{line} is mistranslated. Write it, or the step before, with other operations"
+    if traced.repeats:
+        return (
+            f"Look at {' or '.join(dict.fromkeys(traced.repeats))}: only what a loop keeps in "
+            "variables and lists goes from one round to the next"
         )
     return "Look for values that pass through Python or numpy"

@@ -29,6 +29,12 @@ class EachLength:
     def item(self) -> EachLength:
         return self
 
+    def __floor__(self) -> EachLength:
+        return EachLength(self.lengths.floor().long())
+
+    def __ceil__(self) -> EachLength:
+        return EachLength(self.lengths.ceil().long())
+
     def __bool__(self) -> bool:
         raise TypeError("a length is tested in Python")
 

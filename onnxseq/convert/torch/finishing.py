@@ -15,6 +15,7 @@ from onnxscript.optimizer import fold_constants
 from onnxseq.analysis.axes import Axes
 from onnxseq.convert.torch import internals
 from onnxseq.convert.torch.arguments import Call
+from onnxseq.convert.torch.loops.lowering import lower_loops
 from onnxseq.convert.torch.lowering import lower_placeholders
 from onnxseq.convert.torch.trace import WEIGHT_PREFIX, Trace
 from onnxseq.convert.torch.training_notes import FROZEN, keeping_dropouts, note_padding_rows
@@ -52,11 +53,14 @@ def finish(
     check_size(sum(w.const_value.nbytes for w in graph.initializers.values() if w.const_value))
     widen_packed_stretches(model)
     lower_placeholders(model)
+    lower_loops(model, traced.repeats)
     _check_ragged_inputs(model, call)
     passes.OutputFixPass()(model)
     _name_values(graph, list(call.example), traced.output_names)
     _name_sizes(graph, call, axes)
     tidy(model)
+    lines = ((node, internals.line_of(node)) for node in RecursiveGraphIterator(graph))
+    traced.node_lines = {str(node.name): line for node, line in lines if line}
     _forget_source(model)
     for weight in (weight for weight in weights if weight.name in learned):
         if weight.const_value is not None and weight.const_value.size == 1:
@@ -164,7 +168,8 @@ def _name_sizes(graph: ir.Graph, call: Call, axes: Axes) -> None:
         for size, name in zip(dims(value), own, strict=True)
         if not isinstance(size, int)
     }
-    for value in (*graph.inputs, *(v for n in RecursiveGraphIterator(graph) for v in n.outputs)):
+    formals = [x for own in (graph, *graph.subgraphs()) for x in own.inputs]
+    for value in (*formals, *(v for n in RecursiveGraphIterator(graph) for v in n.outputs)):
         if value.shape is not None:
             sizes = declared.get(value) or [names.get(str(size)) for size in value.shape]
             pairs = zip(value.shape, sizes, strict=True)

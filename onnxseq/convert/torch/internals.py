@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import importlib
 import re
 import sys
 import threading
@@ -27,6 +28,7 @@ TracedTensor = FakeTensor  # It has a `tolist` of its own, which no TorchFunctio
 READ_DATA = vars(torch._C.TensorBase)["data"].__get__  # what a mode sees of `tensor.data`
 tree_leaves = _pytree.tree_leaves
 _MISSING = object()
+_LINE = "module's line: "
 
 # The classes of PyTorch's symbolic sizes, as our formulas.
 _RENAMED = {
@@ -177,7 +179,11 @@ def watching_assumptions(
                 report(Assumption(*both, origin, None, is_implied, freezes, not is_condition))
         return result
 
-    with replaced(symbolic_shapes.ShapeEnv, "evaluate_expr", watched):
+    with (
+        replaced(symbolic_shapes.ShapeEnv, "evaluate_expr", watched),
+        # It only words advice, and it fails on sizes that have been through two strides.
+        replaced(symbolic_shapes.DimConstraints, "solve", lambda _: None),
+    ):
         yield
 
 
@@ -217,6 +223,22 @@ def share_memory(a: torch.fx.Node, b: torch.fx.Node) -> bool:
     return len(both) == 2 and torch._C._is_alias_of(*both)
 
 
+def note_line(line: str | None) -> None:
+    """Has the nodes that are traced from now on carry it, through to `line_of`.
+
+    That takes `preserve_node_meta`, which `noting_no_grad` turns on.
+    """
+    torch.fx.traceback.set_stack_trace([f"{_LINE}{line or ''}"])
+
+
+def line_of(node: ir.Node) -> str | None:
+    return line_in(node.metadata_props.get("pkg.torch.onnx.stack_trace", ""))
+
+
+def line_in(text: str) -> str | None:
+    return text.partition(_LINE)[2].partition("\n")[0] or None
+
+
 def changes_in_place(node: torch.fx.Node) -> bool:
     return isinstance(node.target, torch._ops.OpOverload) and node.target._schema.is_mutable
 
@@ -236,11 +258,50 @@ def follows_from(size: Any, other: Any) -> bool:
     )
 
 
-def counted(number: torch.Tensor, least: int = 0) -> Any:
+def fixed(size: Any) -> int | None:
+    """Its value, if it has only one."""
+    if isinstance(size, int):
+        return size
+    expression = sympy.expand(symbol_of(size))
+    return int(expression) if expression.is_Integer else None
+
+
+def is_as_recent(size: Any, other: Any) -> bool:
+    """Whether `size` depends on `other`, which was read from a tensor, or on one read since."""
+    symbols = symbolic_shapes.free_unbacked_symbols(size)
+    return any(int(symbol.name[1:]) >= int(str(other)[1:]) for symbol in symbols)
+
+
+def counted(number: torch.Tensor, least: int = 0, below: Any = None) -> Any:
     """A tensor's one integer, as a size."""
     size = number.item()
     torch._check(size >= least)
+    if below is not None:
+        torch._check(size < below)
     return size
+
+
+@contextmanager
+def scanning_with(stand_in: Callable[..., Any] | None = None) -> Iterator[None]:
+    """`scan` without its compiler: by PyTorch's plain loop, or else by `stand_in`."""
+    module = importlib.import_module("torch._higher_order_ops.scan")
+
+    def scan(combine: Any, init: Any, xs: Any, additional_inputs: Any) -> Any:
+        structures = []
+
+        def flat(*args: Any) -> list[Any]:
+            leaves, structure = _pytree.tree_flatten(combine(*args, *additional_inputs))
+            structures.append(structure)
+            return leaves
+
+        results = (stand_in or module.generic_scan)(flat, init, xs)
+        return _pytree.tree_unflatten(results, structures[-1])
+
+    with (
+        replaced(module, "_maybe_compile_and_run_fn", lambda function, *args: function(*args)),
+        replaced(module, "scan_op", scan),
+    ):
+        yield
 
 
 def edits(tensor: torch.Tensor) -> int:

@@ -8,7 +8,9 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
+from onnxseq.convert.torch import internals
 from onnxseq.convert.torch.training_notes import FROZEN
+from onnxseq.errors import Error
 from onnxseq.graph import checks, segments
 from onnxseq.graph.building import FLOAT, INT64, Op, constant, count_to, dims, shaped, size, vector
 from onnxseq.graph.emit import emit
@@ -30,6 +32,11 @@ _KEEP_ZEROS |= {"Squeeze", "Unsqueeze", "Tile", "Split"}
 def lower_placeholders(model: ir.Model) -> None:
     weights = _Weights(model.graph)
     for node in [node for node in model.graph if node.domain == PLACEHOLDERS]:
+        if any(x is not None and (x.shape is None or x.type is None) for x in node.inputs):
+            raise Error(
+                f"{internals.line_of(node) or 'it'} takes a tensor whose shape PyTorch lost in "
+                "translating the operations before it. Write those in another way"
+            )
         with editing(model, "lowered", before=node) as op:
             if node.op_type == "Recurrence":
                 replace(op, node, _recurrence(op, node, weights))

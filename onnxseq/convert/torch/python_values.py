@@ -7,6 +7,8 @@ to a list or an array of lengths is done to that tensor.
 from __future__ import annotations
 
 import builtins
+import functools
+import itertools
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
@@ -16,27 +18,21 @@ import numpy as np
 import torch
 from torch import SymInt, Tensor
 from torch.autograd import Variable
-from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
 from onnxseq.convert.torch import internals, user_code
 from onnxseq.convert.torch.each_length import EachLength
+from onnxseq.convert.torch.loops.sequences import Counted, Range, Steps, size_of
+from onnxseq.convert.torch.loops.state import Growing
+from onnxseq.convert.torch.loops.tracing import Loops
 from onnxseq.convert.torch.packed import Sequences
+from onnxseq.convert.torch.pooling import pooled
 
-_POOLS: dict[Any, Any] = {
-    functional.max_pool1d: (torch.amax, 1),
-    functional.max_pool2d: (torch.amax, 2),
-    functional.avg_pool1d: (torch.mean, 1),
-    functional.avg_pool2d: (torch.mean, 2),
-}
-_ADAPTIVE_POOLS: dict[Any, Any] = {
-    functional.adaptive_max_pool1d: torch.amax,
-    functional.adaptive_avg_pool1d: torch.mean,
-}
 # Functions whose arguments are sizes, from this position on.
 _TAKE_SIZES: dict[Any, int] = {
     **dict.fromkeys((torch.arange, torch.zeros, torch.ones, torch.empty), 0),
     **dict.fromkeys((Tensor.view, Tensor.reshape, Tensor.expand, Tensor.repeat, Tensor.narrow), 1),
+    **dict.fromkeys((Tensor.select, torch.select, torch.narrow), 1),
     **dict.fromkeys((Tensor.new_zeros, Tensor.new_ones, Tensor.new_empty), 1),
 }
 _NUMPY: dict[Any, Callable[..., Tensor]] = {
@@ -51,9 +47,11 @@ _NUMPY: dict[Any, Callable[..., Tensor]] = {
 
 
 @contextmanager
-def symbolic_values(sequences: Sequences, namespaces: Iterable[dict[str, Any]]) -> Iterator[None]:
+def symbolic_values(
+    sequences: Sequences, loops: Loops, namespaces: Iterable[dict[str, Any]]
+) -> Iterator[None]:
     """`namespaces` are the globals of the module's code, where we shadow a few builtins."""
-    shadows = _builtins(sequences)
+    shadows = _builtins(sequences, loops) | _pairings(loops)
     variable = _disguised(Variable, lambda x, *_, **__: x.detach())
     with ExitStack() as stack:
 
@@ -73,12 +71,13 @@ def symbolic_values(sequences: Sequences, namespaces: Iterable[dict[str, Any]]) 
             replace(torch, name, _constructor(getattr(torch, name), sequences))
         tolist = internals.TracedTensor.tolist
         replace(internals.TracedTensor, "tolist", lambda x: x if _varies(x) else tolist(x))
-        replace(Tensor, "__iter__", _iterating(Tensor.__iter__))
+        replace(Tensor, "__iter__", _iterating(Tensor.__iter__, loops))
         replace(SymInt, "__rmul__", _repeating(SymInt.__rmul__, sequences))
         replace(Tensor, "copy", lambda x: x.clone())
         replace(Tensor, "astype", _astype)
         replace(Tensor, "__array_function__", _array_function)
         stack.enter_context(_Calls(sequences))
+        stack.enter_context(loops)
         yield
 
 
@@ -88,7 +87,7 @@ def _varies(x: Any) -> bool:
 
 def _as_tensor(items: Any, sequences: Sequences) -> Tensor | None:
     """The tensor that a list of lengths stands for, if it stands for one."""
-    if isinstance(items, SymbolicRange):
+    if isinstance(items, Range):
         return torch.arange(*items.bounds)
     if _varies(items):
         return items
@@ -103,10 +102,12 @@ def _as_data(items: Any, sequences: Sequences) -> Tensor | None:
     return _as_tensor(items, sequences)
 
 
-def _iterating(original: Callable[[Tensor], Iterator[Any]]) -> Callable[[Tensor], Iterator[Any]]:
+def _iterating(original: Callable[[Tensor], Iterator[Any]], loops: Loops) -> Any:
     def iterate(x: Tensor) -> Iterator[Any]:
         are_lengths = _varies(x) and x.ndim == 1 and not x.is_floating_point()
-        return iter([EachLength(x)]) if are_lengths and user_code.in_plain_map() else original(x)
+        if are_lengths and user_code.in_plain_map():
+            return iter([EachLength(x)])
+        return original(x) if (counted := loops.counted(x)) is None else iter(counted)
 
     return iterate
 
@@ -136,19 +137,6 @@ class _Padding:
             raise TypeError("a sequence is extended, and not to a common length")
         padded = self.sequences.pad(steps, lengths, self.value, width)
         return self.sequences.as_list(padded.flatten(0, 1), torch.full_like(lengths, width))[0]
-
-
-class SymbolicRange:
-    """A range up to a symbolic size. As an index it stays symbolic, and in a loop it cannot."""
-
-    def __init__(self, *bounds: Any) -> None:
-        self.bounds = bounds
-
-    def __iter__(self) -> Iterator[int]:
-        return iter(range(*self.bounds))
-
-    def __reversed__(self) -> Iterator[int]:
-        return reversed(range(*self.bounds))
 
 
 class _Numpy:
@@ -218,8 +206,12 @@ def _constructor(real: Any, sequences: Sequences) -> Any:
     return _disguised(real, construct)
 
 
-def _builtins(sequences: Sequences) -> dict[str, Any]:
+def _builtins(sequences: Sequences, loops: Loops) -> dict[str, Any]:
     def length(x: Any) -> Any:
+        if isinstance(x, Growing):
+            return x.size
+        if (counted := loops.counted(x)) is not None:
+            return torch.sym_max(counted.size, 0) if isinstance(x, Range) else counted.size
         lengths = x if isinstance(x, Tensor) and x.ndim else sequences.lengths_of(x)
         return len(x) if lengths is None else lengths.shape[0]
 
@@ -233,12 +225,17 @@ def _builtins(sequences: Sequences) -> dict[str, Any]:
 
     def as_list(*args: Any) -> Any:
         tensor = _as_tensor(args[0], sequences) if args else None
-        return tensor if tensor is not None and tensor.ndim == 1 else list(*args)
+        if tensor is not None and tensor.ndim == 1:
+            return tensor
+        counted = loops.counted(args[0]) if args else None
+        if isinstance(counted, Steps):
+            return counted.copy()
+        return list(*args) if counted is None else counted
 
     def as_range(*bounds: Any) -> Any:
-        return (SymbolicRange if any(isinstance(bound, SymInt) for bound in bounds) else range)(
-            *bounds
-        )
+        bounds = tuple(integer(n) if isinstance(n, Tensor) else n for n in bounds)
+        is_symbolic = any(isinstance(bound, SymInt) for bound in bounds)
+        return Range(loops.rounds, *bounds) if is_symbolic else range(*bounds)
 
     def in_order(items: Any, *, key: Any = None, reverse: bool = False) -> Any:
         if key is None and (tensor := _as_tensor(items, sequences)) is not None:
@@ -253,6 +250,8 @@ def _builtins(sequences: Sequences) -> dict[str, Any]:
                 items = list(args[0]) if isinstance(args[0], Iterator) else args[0]
                 if (tensor := _as_tensor(items, sequences)) is not None and tensor.ndim == 1:
                     return getattr(tensor, name)()
+                if name == "sum" and isinstance(steps := loops.counted(items), Steps):
+                    return steps.stacked().sum(0)
                 args = (items,)
             return getattr(builtins, name)(*args, **kwargs)
 
@@ -266,6 +265,48 @@ def _builtins(sequences: Sequences) -> dict[str, Any]:
         "list": _disguised(list, as_list),
         **{name: reduction(name) for name in ("max", "min", "sum")},
     }
+
+
+def _pairings(loops: Loops) -> dict[str, Any]:
+    """Python's own would start a loop for each argument, or count in plain numbers."""
+
+    def counted_or_same(items: Any) -> Any:
+        return items if (counted := loops.counted(items)) is None else counted
+
+    def zipped(*given: Any, strict: bool = False) -> Any:
+        every = [counted_or_same(items) for items in given]
+        if not any(isinstance(items, Counted) for items in every):
+            return zip(*given, strict=strict)
+        if not all(isinstance(items, Counted) for items in every):
+            return zip(*map(_unrolled, every), strict=strict)
+        size, takers = functools.reduce(_fewer, map(size_of, every)), [x.at for x in every]
+        return Counted(loops.rounds, size, lambda i: tuple(at(i) for at in takers))
+
+    def numbered(iterable: Any, start: Any = 0) -> Any:
+        if not isinstance(items := counted_or_same(iterable), Counted):
+            return enumerate(iterable, start)
+        at = items.at
+        return Counted(loops.rounds, items.size, lambda i: (start + i, at(i)))
+
+    def backwards(items: Any) -> Any:
+        return reversed(items if isinstance(items, Tensor) else counted_or_same(items))
+
+    return {
+        "zip": _disguised(zip, zipped),
+        "enumerate": _disguised(enumerate, numbered),
+        "reversed": _disguised(reversed, backwards),
+    }
+
+
+def _fewer(a: Any, b: Any) -> Any:
+    return a if internals.same_size(a, b) else torch.sym_min(a, b)
+
+
+def _unrolled(items: Any) -> Any:
+    """Item by item, beside something of a fixed length, which is to end first."""
+    if not isinstance(items, Counted):
+        return items
+    return map(items.at, itertools.takewhile(lambda i: i < items.size, itertools.count()))
 
 
 def _array_function(self: Tensor, function: Any, types: Any, args: Any, kwargs: Any) -> Any:
@@ -289,7 +330,11 @@ class _Calls(TorchFunctionMode):
         elif func in _TAKE_SIZES:
             args = (*args[: _TAKE_SIZES[func]], *map(_as_size, args[_TAKE_SIZES[func] :]))
         elif func in (Tensor.__getitem__, Tensor.__setitem__):
-            args = (args[0], _as_index(args[1]), *args[2:])
+            x, index = args[0], _as_index(args[1])
+            entries = index if isinstance(index, tuple) else (index,)
+            if any(isinstance(entry, SymInt) for entry in entries):
+                x, index = _selected(x, entries)
+            args = (x, index, *args[2:])
         result = self._instead(func, args, kwargs) if args else None
         return func(*args, **kwargs) if result is None else result
 
@@ -312,19 +357,7 @@ class _Calls(TorchFunctionMode):
         if func in (torch.split, Tensor.split) and args[2:] in ((), (0,)) and not kwargs.get("dim"):
             lengths = _as_tensor(second, self.sequences)
             return None if lengths is None else self.sequences.as_list(x, lengths.long())
-        if kwargs.get("return_indices"):
-            return None
-        if func in _ADAPTIVE_POOLS and second in (1, (1,), [1]):
-            return _ADAPTIVE_POOLS[func](x, -1, keepdim=True)
-        if func in _POOLS:
-            given = dict(zip(("kernel_size", "stride", "padding"), args[1:], strict=False)) | kwargs
-            if not given.get("padding"):
-                reduced = _pool_whole_axes(x, given["kernel_size"], *_POOLS[func])
-                if reduced is not None:
-                    return reduced
-        if func is functional.max_pool1d:
-            return _max_pool1d(*args, **kwargs)
-        return None
+        return pooled(func, args, kwargs)
 
 
 def _as_size(size: Any) -> Any:
@@ -340,33 +373,16 @@ def _as_index(index: Any) -> Any:
         return tuple(map(_as_index, index))
     if isinstance(index, slice):
         return slice(*map(_as_size, (index.start, index.stop, index.step)))
-    return torch.arange(*index.bounds) if isinstance(index, SymbolicRange) else index
+    return torch.arange(*index.bounds) if isinstance(index, Range) else index
 
 
-def _max_pool1d(
-    x: Tensor,
-    kernel_size: Any,
-    stride: Any = None,
-    padding: Any = 0,
-    dilation: Any = 1,
-    ceil_mode: bool = False,
-    return_indices: bool = False,
-) -> Tensor:
-    """PyTorch's own freezes the length, and its two-dimensional one does not."""
-    given = (kernel_size, stride or kernel_size, padding, dilation)
-    window, step, margin, spacing = [
-        (across, along[0] if isinstance(along, tuple | list) else along)
-        for across, along in zip((1, 1, 0, 1), given, strict=True)
-    ]
-    return functional.max_pool2d(x.unsqueeze(-2), window, step, margin, spacing, ceil_mode).squeeze(
-        -2
-    )
-
-
-def _pool_whole_axes(x: Tensor, window: Any, reduce: Any, rank: int) -> Tensor | None:
-    """A window as long as the sequence is a reduction, and ONNX's pools need a fixed one."""
-    window = list(window) if isinstance(window, tuple | list) else [window] * rank
-    axes = [k - rank for k, n in enumerate(window) if not internals.same_size(n, 1)]
-    whole = all(internals.same_size(x.shape[axis], window[axis]) for axis in axes)
-    varies = any(isinstance(n, SymInt) for n in window)
-    return reduce(x, axes, keepdim=True) if whole and varies else None
+def _selected(x: Tensor, index: Any) -> tuple[Tensor, tuple[Any, ...]]:
+    """A view and the rest of the index. PyTorch takes a symbolic `t` only in a plain `x[:, t]`."""
+    basic, rest = list[Any](), list[Any]()
+    for entry in index:
+        is_mask = isinstance(entry, Tensor) and entry.dtype == torch.bool
+        is_advanced = isinstance(entry, Tensor | list)
+        basic += [slice(None)] * (entry.ndim if is_mask else 1) if is_advanced else [entry]
+        if not isinstance(entry, int | SymInt):
+            rest.append(entry if is_advanced or entry is ... else slice(None))
+    return x[*basic], tuple(rest) if any(entry is ... for entry in rest) else (*rest, ...)

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import logging
 import re
+import traceback
 import warnings
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterator, Sequence
 from contextlib import contextmanager, redirect_stderr
 from dataclasses import dataclass, field, replace
 from io import StringIO
@@ -25,8 +26,10 @@ from onnxseq.convert.torch.detaching import mark_stops, noting_no_grad
 from onnxseq.convert.torch.dropouts import Dropouts
 from onnxseq.convert.torch.formulas import Formula, formula
 from onnxseq.convert.torch.internals import Assumption
-from onnxseq.convert.torch.limits import each_name, size_name, sizes_of
+from onnxseq.convert.torch.limits import Limit, each_name, size_name, sizes_of
 from onnxseq.convert.torch.loop_syntax import Place
+from onnxseq.convert.torch.loops.tracing import Loops, Plan
+from onnxseq.convert.torch.loops.whiles import Whiles
 from onnxseq.convert.torch.packed import Sequences
 from onnxseq.convert.torch.python_values import symbolic_values
 from onnxseq.errors import Error
@@ -36,9 +39,8 @@ from onnxseq.runtime.feeds import Feeds
 
 WEIGHT_PREFIX = "module."
 _INSTEAD_OF_LOOPS = (
-    "In place of a Python loop over time, use nn.LSTM, nn.GRU or nn.RNN, or export one step and "
-    "loop outside. In place of a loop over the batch, use a mask, gather, pad_sequence or "
-    "unpad_sequence"
+    "Write a loop over time as `for t in range(steps)`, with no `break`, and `append` its results. "
+    "In place of a loop over the batch, use a mask, gather, pad_sequence or unpad_sequence"
 )
 
 
@@ -53,6 +55,9 @@ class Trace:
     branches: list[str] = field(default_factory=list)  # lines that ask for the longest sequence
     ties: dict[str, str] = field(default_factory=dict)  # the size that those compare it with
     loops: list[str] = field(default_factory=list)  # lines that go through a list of sequences
+    repeats: list[str] = field(default_factory=list)  # the line of each loop that is a `Loop`
+    limits: list[Limit] = field(default_factory=list)  # that those set
+    node_lines: dict[str, str] = field(default_factory=dict)  # by the nodes' names in the file
 
 
 class Tracer:
@@ -69,6 +74,8 @@ class Tracer:
         self.collapses = collapses
         self.module, self.call, self.axes, self.namespaces = module, call, axes, namespaces
         self.dropouts, self._reset, self._is_oblivious = dropouts, reset, True
+        self.plans: dict[Hashable, Plan] = {}
+        self.strides: dict[str, int | None] = {}
 
     def trace(self, other: Sizes | None = None, is_full: bool = False) -> Trace:
         """At the usual sizes, or at `other` ones, which the module may then take to be fixed.
@@ -92,6 +99,9 @@ class Tracer:
                 mark_stops(attempt.trace.program)
                 return attempt.trace
             except Exception as error:
+                if attempt.loops.is_revised:
+                    validations.asked = 0
+                    continue
                 if user_code.raised(error) and validations.try_other():
                     continue
                 # Knowing that no size is 0 or 1, PyTorch can work out more shapes.
@@ -139,8 +149,8 @@ class _FirstCalls(TorchFunctionMode):
         self.lines = lines
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if (name := getattr(func, "__name__", "")) not in self.lines:
-            self.lines[name] = user_code.current_line()
+        internals.note_line(line := user_code.current_line())
+        self.lines.setdefault(getattr(func, "__name__", ""), line)
         return func(*args, **kwargs or {})
 
 
@@ -175,6 +185,8 @@ class _Attempt:
         self.tracer, self.validations = tracer, validations
         self.is_main, self.is_full = is_main, is_full
         self.trace, self.sequences = Trace(), Sequences()
+        self.loops = Loops(tracer.plans)
+        self.whiles = Whiles(self.loops, tracer.strides)
         self.frozen: Error | None = None  # kept, since PyTorch may wrap or swallow it
         # A list of sequences is traced as one, so what seems the size of each is their total.
         ragged = (port for port in tracer.call.ports if port.ragged)
@@ -199,7 +211,9 @@ class _Attempt:
         collapsing = Collapsing(sequences, self.tracer.collapses, trace.loops)
         with (
             sequences.standing_in(),
-            symbolic_values(sequences, self.tracer.namespaces),
+            symbolic_values(sequences, self.loops, self.tracer.namespaces),
+            internals.scanning_with(self.loops.scan),
+            self.whiles.answering(),
             summing_paths(module, sequences),
             collapsing.standing_in(self.tracer.namespaces),
             noting_no_grad(),
@@ -207,6 +221,9 @@ class _Attempt:
             _FirstCalls(trace.calls),
         ):
             returned = call.apply(module, arguments)
+        self.loops.finish(returned)
+        trace.repeats = self.loops.lines
+        trace.limits = [x for count, plan in self.loops.least if (x := self._least(count, plan))]
         trace.outputs, named = read_result(returned, Names(call.names.taken), sequences.as_batch)
         if not named:
             raise Error("it returns no tensor")
@@ -226,8 +243,21 @@ class _Attempt:
                 both = formula("LessOrEqual", a, b), formula("Greater", a, b)
                 self._note(Assumption(*both, "module", self.trace.loops[0]))
 
+    def _least(self, count: Any, plan: Plan) -> Limit | None:
+        """Rounds that run before a `Loop` always run. Its own check covers the other cases."""
+        term = internals.term_of(count, self.trace.names)
+        is_known = formulas.names_in(term) <= {*self.trace.names.values()}
+        if not (is_known and formulas.is_computable(term)):
+            return None
+        only_empty = plan.peeled == 1 and isinstance(term, str)
+        expected = formula("GreaterOrEqual", term, plan.peeled)
+        return Limit(expected, place=None if only_empty else plan.line)
+
     def _note(self, assumption: Assumption) -> None:
         place = assumption.place or user_code.current_line()
+        has_asked = any(earlier.place == place for earlier in self.trace.assumptions)
+        if self.is_main and assumption.origin == "module" and has_asked:
+            self.whiles.take_on()
         if assumption.freezes and (self.is_main or assumption.is_number):
             self.frozen = self.frozen or Error(
                 f"{place or 'it'} needs a batch size or length as a Python number, so the model "
@@ -245,6 +275,8 @@ class _Attempt:
     def _decide(self, condition: Any) -> bool | None:
         if user_code.in_validation():
             return self.validations.next_outcome()
+        self.loops.refuse_branch(condition)
+        self.whiles.take_on()
         # Padding again up to the input's length also works where nothing is missing.
         pair = internals.compared_sizes(condition, self.sequences.longest, self.trace.names)
         if pair is None:
@@ -279,20 +311,28 @@ def _explain(error: Exception) -> str:
             f"{place} branches or loops in Python on a tensor's values, which a graph cannot. "
             f"In place of a branch, use torch.where or a mask. {_INSTEAD_OF_LOOPS}"
         )
-    return f"{place} cannot be traced: {_headline(error)}. Use tensor operations only"
+    return f"{place} cannot be traced: {headline(error)}. Use tensor operations only"
 
 
 def _untranslated(error: BaseException, result: Trace) -> str:
+    outermost = error
     while error.__cause__ is not None:
         error = error.__cause__
     if not (found := re.search(r"op='\w+\._?(\w+)'", str(error))):
-        return f"PyTorch cannot translate it to ONNX: {_headline(error)}"
+        return f"PyTorch cannot translate {_failed_line(outermost, result)}: {headline(error)}"
     lines = (line for name, line in result.calls.items() if name.endswith(found[1]))
     place = result.calls.get(found[1]) or next(lines, None) or "it"
     return f"{place} uses {found[1]}, which has no ONNX form. Write it with other operations"
 
 
-def _headline(error: BaseException) -> str:
+def _failed_line(error: BaseException, result: Trace) -> str:
+    """PyTorch's messages quote the node that was being worked on, with its line or its operator."""
+    text = "".join(traceback.format_exception(error))
+    named = re.findall(r"target=torch\.ops\.aten\._?(\w+)", text)
+    return internals.line_in(text) or next(filter(None, map(result.calls.get, named)), "it")
+
+
+def headline(error: BaseException) -> str:
     first = str(error).strip().partition("\n")[0]
     return f"{type(error).__name__}: {first[:300].rstrip('.')}"
 

@@ -14,6 +14,7 @@ from typing import Any
 
 _LIBRARIES = {"torch", "numpy", "sympy", "mpmath", "onnxseq", "onnxscript", "onnx_ir", "onnx"}
 _LIBRARIES |= sys.stdlib_module_names
+_NUMBER_CALLS = {"int", "item", "min", "max", "floor", "ceil"}
 
 
 def namespaces_run_by(call: Callable[[], Any]) -> list[dict[str, Any]]:
@@ -55,6 +56,11 @@ def running_objects(kind: type) -> list[Any]:
     return [owner for owner in owners if isinstance(owner, kind)]
 
 
+def start_of(function: Any) -> str:
+    code = getattr(function, "__code__", None)
+    return _describe(code.co_filename, code.co_firstlineno) if code else "it"
+
+
 def in_validation() -> bool:
     """Whether the module's code is in a condition of which one outcome ends the call with an error.
 
@@ -70,6 +76,13 @@ def in_validation() -> bool:
         if isinstance(node, ast.Assert | ast.If)
         if isinstance(node, ast.Assert) or (_raises(node.body) and not node.orelse)
     )
+
+
+def in_while_test() -> bool:
+    """Whether the module's code is in the condition of a `while`, which is one comparison."""
+    source, line = next(_sources(), (ast.parse(""), 0))
+    tests = (node.test for node in ast.walk(source) if isinstance(node, ast.While))
+    return any(_spans([x], line) and isinstance(x, ast.Compare) and not x.ops[1:] for x in tests)
 
 
 def _is_caught(source: ast.AST, line: int) -> bool:
@@ -106,7 +119,7 @@ def in_plain_map() -> bool:
 
 def _is_arithmetic(node: ast.AST) -> bool:
     if isinstance(node, ast.Call):
-        return ast.unparse(node.func).rpartition(".")[2] in ("int", "item", "min", "max")
+        return ast.unparse(node.func).rpartition(".")[2] in _NUMBER_CALLS
     return not isinstance(node, ast.Subscript | ast.IfExp | ast.List | ast.Tuple | ast.Compare)
 
 
@@ -169,4 +182,8 @@ def _is_users(frame: FrameType) -> bool:
     name = frame.f_globals.get("__name__")
     if not isinstance(name, str) or frame.f_code.co_filename.startswith("<eval_with_key"):
         return False
+    return is_users_module(name)
+
+
+def is_users_module(name: str) -> bool:
     return name.partition(".")[0] not in _LIBRARIES
