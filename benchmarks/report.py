@@ -23,6 +23,7 @@ KEPT = ROOT / "build" / "bench"
 SPEED = (
     "attention",
     "packing",
+    "speech",
     "recurrent",
     "streaming",
     "torch_tagger",

@@ -40,6 +40,9 @@ class Algebra:
         self._symbols: dict[Hashable, Size] = {}
         self._seen: dict[Size, Size] = {}
         self._solved: dict[Size, Size] = {}
+        self._minima: dict[Size, int] = {}
+        #: The symbols that are a size over a number, rounded down.
+        self.floors: dict[Size, tuple[Size, int]] = {}
         self.limits: set[int] = set()  # the numbers that a size is cut to
 
     def symbol(self, key: Hashable, seen: int, **assumptions: bool) -> Size:
@@ -72,14 +75,47 @@ class Algebra:
                     break
         return self.simplest(a)
 
+    def is_nonnegative(self, size: Size) -> bool:
+        """Whether that is sure."""
+        if size.is_nonnegative or (size := self.simplest(size)).free_symbols.isdisjoint(
+            self._minima
+        ):
+            return bool(size.is_nonnegative)
+        raised = {x: x + least - int(bool(x.is_positive)) for x, least in self._minima.items()}
+        return bool(sympy.expand(size.xreplace(raised)).is_nonnegative)
+
+    def note_at_least(self, size: Size, least: int) -> None:
+        """Notes that the model fails on less."""
+        offset, symbol = self.simplest(size).as_coeff_Add()
+        if not symbol.is_Symbol or not symbol.is_nonnegative or least <= offset:
+            return
+        self._minima[symbol] = max(int(least - offset), self._minima.get(symbol, 0))
+        if symbol in self.floors:
+            top, divisor = self.floors[symbol]
+            self.note_at_least(top, self._minima[symbol] * divisor)
+
+    def floor(self, size: Size, divisor: int) -> Size:
+        """`size // divisor`. Strides that are taken one by one or all at once give one symbol."""
+        offset, rest = self.simplest(size).as_coeff_Add()
+        if (exact := quotient(rest, number(divisor))) is not None:
+            return exact + offset // divisor
+        if rest in self.floors:
+            top, inner = self.floors[rest]
+            return self.floor(top + offset * inner, inner * divisor)
+        top = rest + offset % divisor
+        if (key := ("floor", top, divisor)) not in self._symbols:
+            sign = {"nonnegative": True} if self.is_nonnegative(top) else {}
+            self.floors[self.symbol(key, self.seen(top) // divisor, **sign)] = top, divisor
+        return self.simplest(self._symbols[key]) + offset // divisor
+
     def least(self, a: Size, b: Size) -> Size:
-        if (b - a).is_nonnegative or (a - b).is_nonnegative:
-            return a if (b - a).is_nonnegative else b
+        if self.is_nonnegative(b - a) or self.is_nonnegative(a - b):
+            return a if self.is_nonnegative(b - a) else b
         self.limits.update(int(size) for size in (a, b) if size.is_Integer)
-        sign = {"nonnegative": True} if a.is_nonnegative and b.is_nonnegative else {}
+        sign = {"nonnegative": True} if self.is_nonnegative(a) and self.is_nonnegative(b) else {}
         return self.symbol(("least", frozenset((a, b))), min(self.seen(a), self.seen(b)), **sign)
 
     def not_negative(self, size: Size) -> Size:
-        if size.is_nonnegative or size.is_nonpositive:
-            return size if size.is_nonnegative else number(0)
+        if self.is_nonnegative(size) or size.is_nonpositive:
+            return number(0) if size.is_nonpositive else size
         return self.symbol(("not negative", size), max(self.seen(size), 0), nonnegative=True)

@@ -15,6 +15,8 @@ from onnxseq.analysis.algebra import Size, fixed, product, quotient
 Sizes = Mapping[str, Size]  # of "B", the batch, and "T", the steps
 #: The steps without the last, and without the first, each with the position that it starts from.
 SHIFTS = {"U": 0, "V": 1}
+#: The steps before a convolution or a pool changes their number, a symbol for each such number.
+EARLIER = tuple("abcdefghijklmnopqrstuvwxyz")
 
 
 class Axis(NamedTuple):
@@ -63,14 +65,14 @@ def with_shifts(sizes: Sizes) -> Sizes:
 
 def steps_in(layout: Layout) -> str:
     """The symbol of its steps, or none."""
-    return "".join(part for part in factors(layout) if part in ("T", *SHIFTS))
+    return "".join(part for part in factors(layout) if part in ("T", *SHIFTS, *EARLIER))
 
 
 def guess(shape: Sequence[Size], sizes: Sizes) -> Layout | None:
-    """The layout of a tensor that has one axis of each size, and no other that varies."""
+    """That of a tensor with an axis for the batch, one for steps, and no other that varies."""
     names = {size: name for name, size in sizes.items() if name not in SHIFTS}
     layout = tuple(Axis(names[n]) if n in names else Axis("", fixed(n) or 0) for n in shape)
-    clear = layout.count(BATCH) == layout.count(STEPS) == 1
+    clear = layout.count(BATCH) == len(steps_in(layout)) == 1
     return layout if clear and all(axis.size for axis in layout) else None
 
 

@@ -6,13 +6,14 @@ A rule gives the sizes of each output, with None for one that it does not know.
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import onnx_ir as ir
 
 from onnxseq.analysis.algebra import Size, fixed, number, product, quotient
 from onnxseq.analysis.calls import works_on_last_axis
 from onnxseq.model.nodes import ELEMENTWISE, attribute, microsoft, operands
+from onnxseq.model.windows import POOLS, windows_of
 from onnxseq.ops.rnn.standard import CELLS
 
 if TYPE_CHECKING:
@@ -147,9 +148,9 @@ def _slice(shapes: Shapes, node: ir.Node) -> Found:
         return []
 
     def place(index: Size, whole: Size) -> Size | None:
-        if index.is_nonnegative:
+        if algebra.is_nonnegative(index):
             return whole if (fixed(index) or 0) >= _ENDLESS else algebra.least(index, whole)
-        return algebra.not_negative(whole + index) if index.is_negative else None
+        return algebra.not_negative(whole + index) if algebra.is_nonnegative(-index - 1) else None
 
     result: list[Size | None] = list(dims)
     for axis, start, end, step in zip(axes, starts, ends, steps, strict=True):
@@ -159,6 +160,8 @@ def _slice(shapes: Shapes, node: ir.Node) -> Found:
             result[axis] = number(seen)
         elif first is not None and last is not None and step == 1:
             result[axis] = algebra.not_negative(last - first)
+        elif first is not None and last is not None and step > 1:
+            result[axis] = algebra.floor(algebra.not_negative(last - first) + step - 1, step)
         else:
             key = (dims[axis], start, end, step)
             result[axis] = algebra.symbol(key, seen, nonnegative=True)
@@ -174,6 +177,25 @@ def _pad(shapes: Shapes, node: ir.Node) -> Found:
     for axis, before, after in zip(axes, pads, pads[len(axes) :], strict=False):
         dims[axis] += before + after
     return [dims]
+
+
+@_rule("Conv", *POOLS)
+def _sliding(shapes: Shapes, node: ir.Node) -> Found:
+    algebra, (x, *weights) = shapes.algebra, _inputs(shapes, node)
+    kernel: Any = list(map(fixed, weights[0][2:])) if weights else attribute(node, "kernel_shape")
+    if None in kernel:
+        return []
+    result, seen = [x[0], weights[0][0] if weights else x[1]], shapes.seen_shape(node.outputs[0])
+    for size, window, n in zip(x[2:], windows_of(node, kernel), seen[2:], strict=True):
+        if window is None or fixed(size) is not None:
+            result.append(None if fixed(size) is None else number(n))
+            continue
+        span, stride, before, after = window
+        if attribute(node, "ceil_mode"):  # But no window starts in the padding.
+            after = min(after + stride - 1, span - 1)
+        result.append(algebra.floor(size + before + after - span, stride) + 1)
+        algebra.note_at_least(result[-1], 1)
+    return [result, result]
 
 
 @_rule("TopK")

@@ -18,11 +18,29 @@ if TYPE_CHECKING:
 def _divided(algebra: Algebra, a: Size, b: Size) -> Size | None:
     if (exact := quotient(a, b)) is not None or not algebra.seen(b):
         return exact
+    if b.is_Integer and b > 0 and algebra.is_nonnegative(a):
+        return algebra.floor(a, int(b))
     sign = {"nonnegative": True} if a.is_nonnegative and b.is_nonnegative else {}
     seen = int(algebra.seen(a) / algebra.seen(b))
     return (
         number(seen) if a.is_Integer and b.is_Integer else algebra.symbol((a, "/", b), seen, **sign)
     )
+
+
+def _remainder(algebra: Algebra, a: Size, b: Size) -> Size | None:
+    is_plain = b.is_Integer and b > 0 and algebra.is_nonnegative(a)
+    return a - b * algebra.floor(a, int(b)) if is_plain else None
+
+
+def _is_less(algebra: Algebra, a: Size, b: Size) -> Size | None:
+    if algebra.is_nonnegative(a - b):
+        return number(0)
+    return number(1) if algebra.is_nonnegative(b - a - 1) else None
+
+
+def _is_equal(algebra: Algebra, a: Size, b: Size) -> Size | None:
+    differs = _is_less(algebra, a, b) or _is_less(algebra, b, a)
+    return number(0) if differs else _flag((a - b).is_zero)
 
 
 def _flag(verdict: bool | None) -> Size | None:
@@ -37,13 +55,14 @@ _BY_ENTRY: dict[str, Callable[..., Size | None]] = {
     "Abs": lambda _, a: a if a.is_nonnegative else -a if a.is_negative else None,
     "Mul": lambda _, a, b: product(a, b),
     "Div": _divided,
+    "Mod": _remainder,
     "Min": lambda algebra, a, b=None, *more: None if more or b is None else algebra.least(a, b),
     "Max": lambda algebra, a, b=None, *more: (
         None if more or b is None else b + algebra.not_negative(a - b)
     ),
-    "Equal": lambda _, a, b: _flag((a - b).is_zero),
-    "Less": lambda _, a, b: _flag((a - b).is_negative),
-    "Greater": lambda _, a, b: _flag((a - b).is_positive),
+    "Equal": _is_equal,
+    "Less": _is_less,
+    "Greater": lambda algebra, a, b: _is_less(algebra, b, a),
     "Where": lambda _, flag, a, b: {1: a, 0: b}.get(flag),
 }
 

@@ -9,8 +9,9 @@ from typing import Any, NamedTuple
 
 import onnx_ir as ir
 
-from onnxseq.analysis.layout import Axis, Layout, features
-from onnxseq.graph.building import FLOAT, INT64, Op, constant, shaped, vector
+from onnxseq.analysis.algebra import Size, fixed
+from onnxseq.analysis.layout import BATCH, Axis, Layout, features
+from onnxseq.graph.building import FLOAT, INT64, Op, constant, shaped, size
 from onnxseq.graph.emit import emit
 from onnxseq.model.editor import hand_out
 from onnxseq.model.nodes import operands
@@ -52,6 +53,7 @@ class AttentionBuilder:
         )
         #: The outputs that are a cache, and now hold zeros at the padding.
         self.zeroed: dict[str, Layout] = {}
+        self._table = functools.cache(self._new_table)
         # Layers share these.
         self._key_frame, self._ranges = (
             functools.cache(self._new_key_frame),
@@ -75,6 +77,18 @@ class AttentionBuilder:
         q = self._scaled(q, Scale(factors=found.scale.factors))
         masks = self.positions.masks(masking.grid)
         bias, width = masks.bias(masking.bias), found.heads * found.head_size
+        term, table = found.relative[0], masks.table(masking.by_distance)
+        if term and term.buckets is None:
+            rows = self._table(found, 0)
+            keys = keys._replace(k=_like(op.Add(keys.k, op.Gather(rows, keys.positions)), keys.k))
+            if (by_key := self._of_biases(found, term)) is not None:
+                bias = _sum(op, op.Unsqueeze(by_key, [0, 2]), bias)
+                bias = shaped(bias, [None, found.heads, None if masking.is_square else 1, None])
+        elif term and (by_row := self._of_biases(found, term)) is not None:
+            rows = op.Gather(self._relative(found)[0], 0)
+            # The operator refuses a row that is not there by name, which a Gather would not.
+            rows = op.Max(op.Min(rows, op.Sub(size(op, by_row, 1), 1)), 0)
+            table = shaped(_sum(op, op.Gather(by_row, rows, axis=1), table), [None, None])
         if _is_plain(found):
             q = self._scaled(q, Scale(found.scale.number * found.head_size**0.5))
             inputs = (_rows(frame, q, width), *keys[:3], bias, bias and keys.positions)
@@ -93,8 +107,8 @@ class AttentionBuilder:
             self._ranges(masking.grid, masking.gate, keys.kept),
             self._open_keys(masking.grid, masking.gate, keys.owners, keys.positions),
             bias,
-            masks.table(masking.by_distance),
-            *self._relative(masking.grid, found.relative),
+            table,
+            *self._relative(found),
         )
         settings = (found.scale.number, found.cap, masking.fill, masking.replaces)
         operator = GeneralAttention(found.heads, found.key_heads, *settings, found.dropout)
@@ -156,18 +170,41 @@ class AttentionBuilder:
         own.dtype = flags.dtype
         return shaped(own, [None])
 
-    def _relative(self, grid: Grid, terms: Sequence[Relative | None]) -> list[ir.Value | None]:
+    def _relative(self, found: FoundAttention) -> list[ir.Value | None]:
         """The buckets, and the two tables."""
+        terms = [term if term and term.buckets else None for term in found.relative]
         if (either := next(filter(None, terms), None)) is None:
             return []
-        tables = [term and self._table(term) for term in terms]
-        formulas = ((term or either).buckets for term in terms)
-        return [self._buckets(grid, either.rows, *formulas), *tables]
+        tables = [term and self._table(found, place) for place, term in enumerate(terms)]
+        rules = ((own.buckets, own.offset) for own in (term or either for term in terms))
+        count = fixed(either.rows) or next(filter(None, tables))
+        return [self._buckets(found.grid, count, *rules), *tables]
 
-    def _table(self, term: Relative) -> ir.Value:
-        x, layout = term.table
-        rows = arranged(self.op, self.facts.view(self.op, x), layout, {"N": term.rows}, ("N", ""))
-        return _like(self._scaled(rows, term.scale), rows)
+    def _new_table(self, found: FoundAttention, place: int) -> ir.Value:
+        """`float32[rows, heads * head size]`"""
+        op, term = self.op, found.relative[place]
+        assert term is not None
+        (x, layout), width = term.table, found.heads * found.head_size
+        x, own = self.facts.view(op, x), math.prod(features(layout))
+        if BATCH in layout:  # Every row of the batch has the same one.
+            axis = layout.index(BATCH)
+            x = op.Slice(op.Pad(x, [0, 1], None, [axis]), [0], [1], [axis])
+        count = fixed(term.rows) or op.Div(op.Reshape(op.Size(x), [1]), own)
+        rows = arranged(op, x, layout, {"B": 1, "N": count}, ("N", ""))
+        rows = self._scaled(rows, term.scale)
+        rows = rows if own == width else op.Tile(rows, [1, found.heads])
+        rows.dtype = FLOAT
+        return shaped(rows, [fixed(term.rows), width])
+
+    def _of_biases(self, found: FoundAttention, term: Relative) -> ir.Value | None:
+        """`float32[heads, rows]`: what the biases of the queries add to a score, for each row."""
+        if not term.biases:
+            return None
+        op, shape = self.op, [found.heads, found.head_size]
+        parts = (op.Reshape(x if sign > 0 else op.Neg(x), shape) for x, sign in term.biases)
+        bias = self._scaled(functools.reduce(op.Add, parts), found.scale)
+        rows = op.Reshape(self._table(found, 0), [-1, *shape])
+        return op.Transpose(op.ReduceSum(op.Mul(rows, bias), [2], keepdims=0), perm=[1, 0])
 
     def _scaled(self, x: ir.Value, scale: Scale) -> ir.Value:
         op = self.op
@@ -177,13 +214,27 @@ class AttentionBuilder:
         is_one = math.isclose(scale.number, 1, rel_tol=1e-6)
         return x if is_one else op.Mul(x, constant(op, scale.number, FLOAT))
 
-    def _new_buckets(self, grid: Grid, count: int, *formulas: Formula) -> ir.Value:
-        op, masks = self.op, self.positions.masks(grid)
-        rows = op.Concat(*(op.Cast(masks.value(formula), to=INT64) for formula in formulas), axis=0)
-        rows = op.Reshape(rows, vector(op, 2, -1))
-        buckets = op.Where(op.Less(rows, 0), op.Add(rows, count), rows)
+    def _new_buckets(
+        self, grid: Grid, table: ir.Value | int, *rules: tuple[Formula, Size | None]
+    ) -> ir.Value:
+        """`table` may be just the number of its rows."""
+        op, masks, sides = self.op, self.positions.masks(grid), []
+        count = table if isinstance(table, int) else size(op, table)
+        for formula, offset in rules:
+            rows = op.Reshape(op.Cast(masks.value(formula), to=INT64), [1, -1])
+            if offset is None:
+                sides.append(op.Where(op.Less(rows, 0), op.Add(rows, count), rows))
+            else:
+                sides.append(op.Add(rows, self.positions.measure(offset)))
+        buckets = op.Concat(*sides, axis=0)
         buckets.dtype = INT64
         return shaped(buckets, [2, None])
+
+
+def _sum(op: Op, x: ir.Value, other: ir.Value | None) -> ir.Value:
+    y = x if other is None else op.Add(x, other)
+    y.dtype = FLOAT
+    return y
 
 
 def keys_of(op: Op, frame: Frame, found: FoundAttention, packed: Sequence[ir.Value]) -> Keys:
@@ -194,7 +245,8 @@ def keys_of(op: Op, frame: Frame, found: FoundAttention, packed: Sequence[ir.Val
 def _is_plain(found: FoundAttention) -> bool:
     """Whether Attention will do, which has a quicker gradient."""
     masking, is_own = found.masking, not found.crossed and not found.grid.past
-    has_rules = masking.gate != Gate() or masking.by_distance or found.cap or any(found.relative)
+    has_rules = masking.gate != Gate() or masking.by_distance or found.cap
+    has_rules = has_rules or any(term and term.buckets for term in found.relative)
     return is_own and not has_rules and found.heads == found.key_heads
 
 

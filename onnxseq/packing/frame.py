@@ -22,27 +22,14 @@ from onnxseq.graph.building import (
 from onnxseq.graph.segments import invert
 
 
-class Frame:
-    """`real` and `kept` are `bool[batch, steps]`: the sequences, and all that is computed."""
+class Rows:
+    """Some positions of a padded batch, which packed tensors hold in this order."""
 
-    def __init__(
-        self,
-        op: Op,
-        sizes: Mapping[str, ir.Value],
-        real: ir.Value,
-        kept: ir.Value,
-        lengths: ir.Value | None,
-        symbol: str,
-    ) -> None:
-        self.op, self.sizes, self.real, self.kept, self.symbol = op, sizes, real, kept, symbol
-        flags = op.Cast(kept, to=INT64)
-        self.lengths = _integers(lengths or op.ReduceSum(flags, [1], keepdims=0), None)
-        # Not Compress, whose rank OpenVINO loses.
-        self._flat = _integers(op.Squeeze(op.NonZero(op.Reshape(kept, [-1])), [0]), symbol)
-        self.owners = _integers(op.Div(self._flat, op.Max(sizes["T"], 1)), symbol)
-        self.positions = _integers(op.Sub(self._flat, op.Mul(self.owners, sizes["T"])), symbol)
-        before = op.CumSum(op.Reshape(flags, [-1]), 0, exclusive=1)
-        self._slots = _integers(op.Reshape(before, op.Shape(kept), allowzero=1), None, None)
+    owners: ir.Value
+    positions: ir.Value
+
+    def __init__(self, op: Op, sizes: Mapping[str, ir.Value], symbol: str) -> None:
+        self.op, self.sizes, self.symbol = op, sizes, symbol
         self._reshaped: dict[ir.Value, ir.Value] = {}
         self._indices = functools.cache(self._new_indices)
 
@@ -68,10 +55,51 @@ class Frame:
         if (perm := _symbols_first(parts)) != sorted(perm):
             x = op.Transpose(self._as(x, [[part] for part in parts]), perm=perm)
         rows = self._as(x, [order, *([size] for size in features(layout))])
-        if steps_in(layout) in SHIFTS:
-            rows.dtype = dtype
-            return self.declare(take_or_zero(op, rows, self._indices(order)), layout, dtype)
-        return self.declare(op.Gather(rows, self._indices(order)), layout, dtype)
+        indices, has_all = self._indices(order)
+        y = op.Gather(rows, indices) if has_all else take_or_zero(op, rows, indices)
+        return self.declare(y, layout, dtype)
+
+    def _places_in(self, steps: str) -> tuple[ir.Value, ir.Value | None]:
+        """The positions among those steps and, if some may not be there, which are."""
+        if steps not in SHIFTS:
+            return self.positions, None
+        op, places = self.op, self.op.Sub(self.positions, SHIFTS[steps])
+        return places, op.And(op.GreaterOrEqual(places, 0), op.Less(places, self.sizes[steps]))
+
+    def _new_indices(self, order: str) -> tuple[ir.Value, bool]:
+        """Of each position in those axes as one, or else -1, and whether they have them all."""
+        op, (places, is_there) = self.op, self._places_in(order.replace("B", ""))
+        first, *second = (self.owners if symbol == "B" else places for symbol in order)
+        index = op.Add(op.Mul(first, self.sizes[order[1]]), *second) if second else first
+        index = index if is_there is None else op.Where(is_there, index, -1)
+        return integers(op.Unsqueeze(index, [0]), 1, self.symbol), is_there is None
+
+    def _as(self, x: ir.Value, parts: Sequence[Sequence[str | int]]) -> ir.Value:
+        return reshaped(self.op, x, self.sizes, parts)
+
+
+class Frame(Rows):
+    """`real` and `kept` are `bool[batch, steps]`: the sequences, and all that is computed."""
+
+    def __init__(
+        self,
+        op: Op,
+        sizes: Mapping[str, ir.Value],
+        real: ir.Value,
+        kept: ir.Value,
+        lengths: ir.Value | None,
+        symbol: str,
+    ) -> None:
+        super().__init__(op, sizes, symbol)
+        self.real, self.kept = real, kept
+        flags = op.Cast(kept, to=INT64)
+        self.lengths = integers(lengths or op.ReduceSum(flags, [1], keepdims=0), None)
+        # Not Compress, whose rank OpenVINO loses.
+        self._flat = integers(op.Squeeze(op.NonZero(op.Reshape(kept, [-1])), [0]), symbol)
+        self.owners = integers(op.Div(self._flat, op.Max(sizes["T"], 1)), symbol)
+        self.positions = integers(op.Sub(self._flat, op.Mul(self.owners, sizes["T"])), symbol)
+        before = op.CumSum(op.Reshape(flags, [-1]), 0, exclusive=1)
+        self._slots = integers(op.Reshape(before, op.Shape(kept), allowzero=1), None, None)
 
     def leave(self, x: ir.Value, layout: Layout, where: ir.Value) -> ir.Value:
         """The padded tensor, with zeros wherever `where` is false."""
@@ -105,27 +133,12 @@ class Frame:
         """Those of the kept positions that `flags`, `bool[batch, steps]`, selects."""
         return Part(self.op, self.at_kept(flags))
 
-    def _new_indices(self, order: str) -> ir.Value:
-        """Of each kept position in those axes as one, or -1 if a shift has dropped it."""
-        op, shift = self.op, SHIFTS.get(steps := order.replace("B", ""))
-        places = self.positions if shift is None else op.Sub(self.positions, shift)
-        first, *second = (self.owners if symbol == "B" else places for symbol in order)
-        index = op.Add(op.Mul(first, self.sizes[order[1]]), *second) if second else first
-        if shift is not None:
-            index = op.Where(
-                op.And(op.GreaterOrEqual(places, 0), op.Less(places, self.sizes[steps])), index, -1
-            )
-        return _integers(op.Unsqueeze(index, [0]), 1, self.symbol)
-
-    def _as(self, x: ir.Value, parts: Sequence[Sequence[str | int]]) -> ir.Value:
-        return reshaped(self.op, x, self.sizes, parts)
-
 
 class Part:
     """Some of the rows of `[total steps, ...]`."""
 
     def __init__(self, op: Op, chosen: ir.Value) -> None:
-        self.op, self._rows = op, _integers(op.Squeeze(op.NonZero(chosen), [0]), None)
+        self.op, self._rows = op, integers(op.Squeeze(op.NonZero(chosen), [0]), None)
         self._slots = invert(op, self._rows, op.Shape(chosen))
 
     def take(self, x: ir.Value) -> ir.Value:
@@ -173,6 +186,6 @@ def _symbols_first(parts: Sequence[str | int]) -> list[int]:
     return sorted(range(len(parts)), key=lambda axis: isinstance(parts[axis], int))
 
 
-def _integers(x: ir.Value, *shape: int | str | None) -> ir.Value:
+def integers(x: ir.Value, *shape: int | str | None) -> ir.Value:
     x.dtype, x.shape = INT64, ir.Shape(shape)
     return x

@@ -18,10 +18,13 @@ class Origins:
 
     def __init__(self, region: Region) -> None:
         facts, graph = region.facts, region.graph
-        self.simplest = facts.algebra.simplest
+        self.simplest, self.floors = facts.algebra.simplest, facts.algebra.floors
         grids = (size for found in region.padding.attentions for size in found.grid)
-        wanted = {self.simplest(size) for size in (*region.padding.sizes.values(), *grids)}
-        wanted = {symbol for size in wanted for symbol in size.free_symbols} | wanted
+        wanted = {self.simplest(size) for size in (*region.sizes_in_use(), *grids)}
+        wanted |= {symbol for size in wanted for symbol in size.free_symbols}
+        wanted |= {
+            self.simplest(self.floors[n][0]).as_coeff_Add()[1] for n in wanted & {*self.floors}
+        }
         self.places: dict[Size, tuple[ir.Value, int]] = {}
         for x in graph.inputs:
             self._note(x, facts.shape(x) or ())
@@ -32,7 +35,15 @@ class Origins:
                 self._note(y, [size if size in wanted else None for size in facts.shape(y) or ()])
 
     def has(self, size: Size) -> bool:
-        return (size := self.simplest(size)) in self.places or size.free_symbols <= {*self.places}
+        size = self.simplest(size)
+        return size in self.places or all(map(self._has_symbol, size.free_symbols))
+
+    def _has_symbol(self, symbol: Size) -> bool:
+        if symbol in self.places or symbol not in self.floors:
+            return symbol in self.places
+        top = self.simplest(self.floors[symbol][0])
+        # An equation may have put what it is made from in terms of itself, or of later symbols.
+        return all(str(x) < str(symbol) for x in top.free_symbols) and self.has(top)
 
     def _note(self, x: ir.Value, shape: Iterable[Size | None]) -> None:
         for axis, own in enumerate(shape):
@@ -59,6 +70,9 @@ class Measures:
             return vector(self.op, int(wanted))
         if wanted in self.origins.places:
             return size(self.op, *self.origins.places[wanted])
+        if wanted in self.origins.floors:
+            top, divisor = self.origins.floors[wanted]
+            return self.op.Div(self.op.Sub(self(top), self.op.Mod(self(top), divisor)), divisor)
         parts = [wanted.base] * wanted.exp if isinstance(wanted, sympy.Pow) else wanted.args
         join = self.op.Add if isinstance(wanted, sympy.Add) else self.op.Mul
         return functools.reduce(join, map(self, parts))

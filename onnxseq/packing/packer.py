@@ -33,12 +33,14 @@ from onnxseq.packing.match.attention import FoundAttention, StaysPadded
 from onnxseq.packing.match.padding import Padding, Paddings, Seed
 from onnxseq.packing.match.recurrent import FoundRecurrence
 from onnxseq.packing.match.region import Region
+from onnxseq.packing.match.slides import FILTERS
 from onnxseq.packing.match.sorting import needless_sorts
 from onnxseq.packing.measures import Origins
 from onnxseq.packing.rewrite import Rewriter, run_whole_rows
 from onnxseq.runtime.feeds import Feeds
 
 INSIDE_A_SUBGRAPH = "it is inside an If, Loop or Scan"
+_LEAKS = "it lets padding leak into real steps, so the padding that it reads is computed too"
 _ATTENTION = ("Softmax", *fused_attention.KINDS)
 _OP_TYPES = {name.rpartition(":")[2] for name in (*_ATTENTION, *recurrent.KINDS)}
 
@@ -72,8 +74,10 @@ class Packed:
 def pack_model(source: onnx.ModelProto, cases: Cases, sample: Feeds | None = None) -> Packed:
     result = Packed(source)
     scopes = [source.graph, *(f for f in source.functions if not is_emitted(f))]
-    nodes = (node for scope in scopes for node in walk(scope.node))
-    if any(node.op_type in _OP_TYPES and not is_emitted(node) for node in nodes):
+    nodes = [node for scope in scopes for node in walk(scope.node)]
+    foreign = {node.op_type for node in nodes if not is_emitted(node)}
+    unpads = any(node.op_type == recurrent.UNPADDING for node in nodes)
+    if foreign & _OP_TYPES or (unpads and foreign.intersection(FILTERS)):
         _Packer(normalised(source, keeps=_stays_a_call), cases, sample, result).run()
     return result
 
@@ -129,7 +133,7 @@ class _Packer:
             with self._or_leave(node):
                 if kind(node) in recurrent.KINDS:
                     recurrent.expect_usual(node)
-                elif kind(node) not in _ATTENTION:
+                elif kind(node) not in _ATTENTION and not recurrent.unpads_filtered(node):
                     continue
                 if node.graph is self.graph:
                     candidates.append(node)
@@ -141,8 +145,10 @@ class _Packer:
         assembly = Assembly(facts)
         for node in candidates:
             with self._or_leave(node):
-                if kind(node) not in _ATTENTION:
+                if kind(node) in recurrent.KINDS:
                     yield recurrent.find(node, facts)
+                elif kind(node) not in _ATTENTION:
+                    yield recurrent.find_unpadding(node, facts)
                 elif kind(node) != "Softmax":
                     yield fused_attention.find(node, assembly)
                 elif found := quantised_scores.find(node, assembly) or spelled_attention.find(
@@ -158,10 +164,11 @@ class _Packer:
             self.result.left.append((describe(node), str(reason)))
 
     def _pack_all(self, pending: list[Padding], facts: Facts) -> None:
+        paddings = list(pending)
         for number in itertools.count():
             if not pending:
                 return
-            region = Region(self.graph, facts, padding := pending.pop(0))
+            region = Region(self.graph, facts, padding := pending.pop(0), paddings)
             reasons = self._pack(region, f"{STEPS_SYMBOL}{number}")
             again = [
                 seed for seed in reasons if self._gains_when_whole(seed) and not padding.is_whole
@@ -187,15 +194,17 @@ class _Packer:
         for node, own in region.shapes_to_restate():
             is_late = node in region.pinned and region.waits_for_packing(operands(node, 1)[0])
             sizes += own * is_late
-        is_circular = not all(map(origins.has, [*padding.sizes.values(), *sizes]))
+        is_circular = not all(map(origins.has, [*region.sizes_in_use(), *sizes]))
         for seed in padding.seeds:
             if seed.node not in region.members:
-                cause = region.exposed.get(seed.node.outputs[0])
-                through = f" through {describe(cause)}" if cause else ""
-                reasons[seed] = f"its padded positions reach a result{through}"
+                reasons[seed] = _why_exposed(seed.node, region)
             elif is_circular:
                 reasons[seed] = "its mask takes its size from a later layer"
         if region.members and not is_circular:
+            self.result.left += [
+                (describe(n), _why_exposed(n, region)) for n in region.filters_left
+            ]
+            self.result.left += [(describe(node), _LEAKS) for node in region.reach.leaks]
             with editing(self.model, "pack") as op:
                 rewriter = Rewriter(op, region, origins, symbol, self.keys)
                 rewriter.run()
@@ -225,6 +234,11 @@ class _Packer:
         self.result.model = finished(self.model, self.result.model, ranks)
         for name, (layout, markers, real, has_cache) in self.zeroed.items():
             self.result.zeroed[name] = Zeroed(layout, markers, str(real.name), has_cache)
+
+
+def _why_exposed(node: ir.Node, region: Region) -> str:
+    cause = region.exposed.get(node.outputs[0])
+    return "its padded positions reach a result" + (f" through {describe(cause)}" if cause else "")
 
 
 def _rank(seed: Seed) -> int:

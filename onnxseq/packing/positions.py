@@ -19,7 +19,7 @@ from onnxseq.graph.building import BOOL, FLOAT, INT64, TO_THE_END, Op, count_to,
 from onnxseq.model.editor import copy_of
 from onnxseq.model.nodes import behind
 from onnxseq.packing.frame import Frame, arranged, reshaped
-from onnxseq.packing.masks import Masks
+from onnxseq.packing.masks import Masks, counts_before
 from onnxseq.packing.match.attention import FoundAttention
 from onnxseq.packing.match.masking import Masking
 from onnxseq.packing.match.picks import Pick
@@ -40,7 +40,7 @@ class Positions:
     def for_recurrences(self, lengths: ir.Value, symbol: str) -> Frame:
         op, own = self.op, within(self.op, lengths, self.sizes["T"])
         real = self._any([own, *self._marked()])
-        kept = self._any([real, *map(self._unhidden, self.region.wipes)])
+        kept = self._with_margin(self._any([real, *map(self._unhidden, self.region.wipes)]))
         return Frame(op, self.sizes, real, kept, lengths if kept is own else None, symbol)
 
     def for_attention(self, symbol: str) -> Frame:
@@ -58,6 +58,8 @@ class Positions:
         seen = [self._own_steps(self.masks(m.grid).seen(m), m.grid.past) for m in masked]
         everything = [full(op, grid, True, BOOL)] * region.padding.is_whole
         real = as_flags(op.Expand(self._any([*everything, *seen, *self._marked()]), grid))
+        if any(role.kind == LENGTHS for role in region.padding.earlier.values()):
+            real = self._up_to_last(real)  # A key before that is shut for some other reason.
         wanted = [
             real,
             *map(self._unhidden, region.wipes),
@@ -68,7 +70,8 @@ class Positions:
         )
         kept = self._any(wanted)
         if any(found.only_looks_back for found in own):
-            kept = op.Greater(op.CumSum(op.Cast(kept, to=INT64), 1, reverse=1), 0)
+            kept = self._up_to_last(kept)
+        kept = self._with_margin(kept)
         maskings = dict.fromkeys(found.masking for found in own)
         rows = [self.masks(m.grid).blind_rows(m, kept) for m in maskings]
         return Frame(op, self.sizes, real, self._any([kept, *rows]), None, symbol)
@@ -80,6 +83,19 @@ class Positions:
 
     def _any(self, flags: Sequence[ir.Value]) -> ir.Value:
         return as_flags(functools.reduce(self.op.Or, flags))
+
+    def _up_to_last(self, flags: ir.Value) -> ir.Value:
+        op = self.op
+        return as_flags(op.Greater(op.CumSum(op.Cast(flags, to=INT64), 1, reverse=1), 0))
+
+    def _with_margin(self, wanted: ir.Value) -> ir.Value:
+        """And the neighbours that windows read."""
+        op, steps, (before, after) = self.op, self.sizes["T"], self.region.reach.margins["T"]
+        if not before and not after:
+            return wanted
+        counts, places = counts_before(op, op.Cast(wanted, to=INT64)), count_to(op, steps)
+        bounds = op.Max(op.Sub(places, after), 0), op.Min(op.Add(places, before + 1), steps)
+        return as_flags(op.Less(*(op.Gather(counts, bound, axis=1) for bound in bounds)))
 
     def _own_steps(self, flags: ir.Value, past: object) -> ir.Value:
         return self.op.Slice(flags, self.measure(past), [TO_THE_END], [1]) if past else flags

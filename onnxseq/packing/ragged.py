@@ -55,7 +55,10 @@ def ragged_ports(
     if any(role.cache_axis is not None for role in cases.roles):
         raise Error("ragged inputs need a model without a cache of keys and values")
     if len(markers) != 1:
-        raise Error("ragged inputs need a model that packs, by one mask or one input of lengths")
+        raise Error(
+            "ragged inputs need a model that packs, by one mask or one input of lengths, and whose "
+            "steps no convolution shortens"
+        )
     (marker,), batched = markers, [role for role in cases.roles if role.batch_axis is not None]
     data = [role for role in batched if role.kind not in (MASK, LENGTHS) and role.time_axes()]
     if not data:

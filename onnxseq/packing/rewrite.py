@@ -12,18 +12,21 @@ from onnxseq.analysis.facts import Facts
 from onnxseq.analysis.layout import Layout, features
 from onnxseq.analysis.padding import within
 from onnxseq.graph.building import FLOAT, INT64, Op, constant, shaped
+from onnxseq.graph.checks import guard_tensor
 from onnxseq.graph.emit import emit
-from onnxseq.model.editor import copy_of, hand_out
+from onnxseq.model.editor import copy_of, hand_out, name_after
 from onnxseq.model.nodes import attribute, is_used, kind, operands
 from onnxseq.ops.attention import Rotary
 from onnxseq.ops.rnn import standard
 from onnxseq.packing.attention import AttentionBuilder, Keys, keys_of
+from onnxseq.packing.frame import Rows
 from onnxseq.packing.match.attention import FoundAttention, StaysPadded
-from onnxseq.packing.match.packable import Copy, Cut, Packable, Rotation, View
-from onnxseq.packing.match.recurrent import FoundRecurrence
+from onnxseq.packing.match.packable import Copy, Cut, Packable, Pointwise, Rotation, Scaling, View
+from onnxseq.packing.match.recurrent import FoundRecurrence, FoundUnpadding
 from onnxseq.packing.match.region import Region
 from onnxseq.packing.measures import Measures, Origins
 from onnxseq.packing.positions import Positions
+from onnxseq.packing.sliding import Slider
 
 
 class Rewriter:
@@ -34,7 +37,7 @@ class Rewriter:
     ) -> None:
         self.op, self.region, self.facts, self.keys = op, region, region.facts, keys
         self.packed: dict[ir.Value, ir.Value] = {}
-        self._entered: dict[tuple[ir.Value, Layout], ir.Value] = {}
+        self._entered: dict[tuple[ir.Value, Layout, Rows], ir.Value] = {}
         self.measure = Measures(op, origins)
         self.positions = Positions(op, region, self.measure)
         if region.padding.lengths is not None:
@@ -43,22 +46,27 @@ class Rewriter:
         else:
             self.frame = self.positions.for_attention(symbol)
         self.attentions = AttentionBuilder(self.positions, self.frame)
+        self.slider = Slider(region, self.frame, self.measure, self._read)
         #: The outputs that have steps and now hold zeros at the padding, with their layouts.
         self.zeroed = self.attentions.zeroed
 
     def run(self) -> None:
         for node, member in self.region.members.items():
-            results = self._build(member, [self._read(*read) for read in member.reads])
+            rows = self.slider.rows_for(member.layouts[0] or ())
+            if (slid := self.slider.build(member)) is not None:
+                results: Sequence[ir.Value] = [slid]
+            else:
+                results = self._build(member, [self._read(*x, rows) for x in member.reads], rows)
             for old, new, layout in zip(node.outputs, results, member.layouts, strict=False):
                 if old.name and layout is None:
                     self.facts.replace(self.op, old, new)
                 elif old.name and layout is not None:
                     if isinstance(member, Copy) and not node.op_type.endswith("Gemm"):
-                        self.frame.declare(new, layout, self.facts.dtype(old))
+                        rows.declare(new, layout, self.facts.dtype(old))
                     new.dtype = self.facts.dtype(old)  # type: ignore[assignment]
-                    self.packed[old] = self.frame.reshape(new, features(layout))
+                    self.packed[old] = rows.reshape(new, features(layout))
         for reader in self.region.padding.readers:
-            packed = [self._read(*read) for read in reader.crossed]
+            packed = [self._read(*read, self.frame) for read in reader.crossed]
             self.keys[reader.node] = keys_of(self.op, self.frame, reader, packed)
         for node, sizes in list(self.region.shapes_to_restate()):
             if sizes and all(map(self.measure.origins.has, sizes)):
@@ -74,23 +82,31 @@ class Rewriter:
         for node in self.region.pinned:
             _allow_empty(node, self.facts)
 
-    def _build(self, member: Packable, packed: Sequence[ir.Value]) -> Sequence[ir.Value]:
+    def _build(
+        self, member: Packable, packed: Sequence[ir.Value], rows: Rows
+    ) -> Sequence[ir.Value]:
         op, node = self.op, member.node
         if isinstance(member, StaysPadded):
             return [self._on_padded(member)]
         if isinstance(member, FoundAttention):
             return [self.attentions.build(member, packed, self.keys.pop(node, None))]
         if isinstance(member, Cut):
-            flat = self.frame.reshape(packed[0], [math.prod(features(member.reads[0][1]))])
+            flat = rows.reshape(packed[0], [math.prod(features(member.reads[0][1]))])
             parts = [op.Slice(flat, [run.start], [run.stop], [2]) for run in member.runs]
             return [
-                shaped(y, [1, self.frame.symbol, len(run)])
+                shaped(y, [1, rows.symbol, len(run)])
                 for y, run in zip(parts, member.runs, strict=True)
             ]
         if isinstance(member, Rotation):
             return [self._rotation(member, *packed)]
+        if isinstance(member, FoundUnpadding):
+            return [self._unpadded(member, packed[0])]
         if isinstance(member, FoundRecurrence):
             return self._recurrence(member, packed[0])
+        if isinstance(member, Pointwise):
+            return [self._product(member, packed[0], rows)]
+        if isinstance(member, Scaling):
+            return [rows.declare(self._scaling(member, packed[0]), member.reads[0][1], FLOAT)]
         if isinstance(member, View):
             return [op.Transpose(packed[0], perm=member.perm) if member.perm else packed[0]]
         assert isinstance(member, Copy)
@@ -119,6 +135,24 @@ class Rewriter:
         copies[y].dtype = self.facts.dtype(y)  # type: ignore[assignment]
         return self.frame.enter(copies[y], found.layouts[0] or ())
 
+    def _product(self, found: Pointwise, x: ir.Value, rows: Rows) -> ir.Value:
+        op, (_, weights, bias) = self.op, operands(found.node, 3)
+        outputs, inputs = map(int, self.facts.dims(weights)[:2])
+        matrix = op.Transpose(op.Reshape(weights, [outputs, inputs]), perm=[1, 0])
+        y = op.MatMul(rows.reshape(x, [inputs]), matrix)
+        name_after(y, found.node)
+        return shaped(y if bias is None else op.Add(y, bias), [1, rows.symbol, outputs])
+
+    def _scaling(self, found: Scaling, x: ir.Value) -> ir.Value:
+        op, (_, scale, bias, mean, variance) = self.op, operands(found.node, 5)
+        epsilon = constant(op, attribute(found.node, "epsilon", 1e-5), FLOAT)
+        factor = op.Div(scale, op.Sqrt(op.Add(variance, epsilon)))
+        shape = [-1, *[1] * len(features(found.reads[0][1])[1:])]
+        factor, offset = (
+            op.Reshape(y, shape) for y in (factor, op.Sub(bias, op.Mul(mean, factor)))
+        )
+        return op.Add(op.Mul(x, factor), offset)
+
     def _rotation(self, found: Rotation, x: ir.Value, *given: ir.Value) -> ir.Value:
         op, frame, half = self.op, self.frame, found.half
         interleaved = bool(attribute(found.node, "interleaved"))
@@ -141,6 +175,15 @@ class Rewriter:
             value.dtype = FLOAT
         return emit(op, Rotary(interleaved), *inputs)
 
+    def _unpadded(self, found: FoundUnpadding, x: ir.Value) -> ir.Value:
+        op, frame = self.op, self.frame
+        steps = frame.reshape(x, features(found.reads[0][1]), ())
+        if frame.lengths is not self.lengths:
+            steps = frame.part(within(op, self.lengths, frame.sizes["T"])).take(steps)
+        wrong = op.Or(op.Less(self.lengths, 0), op.Greater(self.lengths, frame.sizes["T"]))
+        expected = "lengths from 0 to the number of steps"
+        return guard_tensor(op, steps, wrong, found.node.op_type, expected)
+
     def _recurrence(self, found: FoundRecurrence, x: ir.Value) -> list[ir.Value]:
         op, frame, node = self.op, self.frame, found.node
         steps = frame.reshape(x, features(found.reads[0][1]), ())
@@ -152,12 +195,12 @@ class Rewriter:
         y, *finals = standard.on_steps(op, operator, part.take(steps), self.lengths, *rest)
         return [part.put_back(y), *finals]
 
-    def _read(self, value: ir.Value, layout: Layout) -> ir.Value:
+    def _read(self, value: ir.Value, layout: Layout, rows: Rows) -> ir.Value:
         if value in self.packed and self.region.reads_as_is(value, layout):
-            return self.frame.reshape(self.packed[value], features(layout))
-        if (value, layout) not in self._entered:
-            self._entered[value, layout] = self.frame.enter(self.facts.view(self.op, value), layout)
-        return self._entered[value, layout]
+            return rows.reshape(self.packed[value], features(layout))
+        if (key := (value, layout, rows)) not in self._entered:
+            self._entered[key] = rows.enter(self.facts.view(self.op, value), layout)
+        return self._entered[key]
 
     def _unpack(self, old: ir.Value, packed: ir.Value) -> None:
         op, frame, layout = self.op, self.frame, self.region.layouts[old]

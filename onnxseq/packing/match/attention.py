@@ -26,12 +26,19 @@ Read = tuple[ir.Value, Layout]
 
 
 class Relative(NamedTuple):
-    """The product of a query, or of a key, with the row of a table that their distance picks."""
+    """The product of a query, or of a key, with a row of a table.
+
+    Their distance picks the row, which is `buckets + offset`. Without buckets, the key's position
+    does. Heads may share a row.
+    """
 
     table: Read  # whose rows are "N"
-    rows: int
-    buckets: Formula
+    rows: Size
+    buckets: Formula | None
     scale: Scale  # of the table
+    offset: Size | None = None  # None where a negative row counts from the end
+    #: Weights, each with its sign, that the query gets for this product alone.
+    biases: Sequence[tuple[ir.Value, int]] = ()
 
 
 class Cache(NamedTuple):
@@ -96,6 +103,7 @@ class FoundAttention(Packable):
         values += [cache.past for cache in self.caches]
         for term in filter(None, self.relative):
             values += [term.table[0], *values_of(term.buckets), *(x for x, _ in term.scale.factors)]
+            values += [x for x, _ in term.biases]
         return [*values, *self.weights]
 
     def told_by(self, facts: Facts) -> frozenset[ir.Value]:

@@ -53,6 +53,16 @@ class Cut(Packable):
 
 
 @dataclass(eq=False)
+class Pointwise(Packable):
+    """A convolution with a kernel of one, which is a product with its weights."""
+
+
+@dataclass(eq=False)
+class Scaling(Packable):
+    """A batch normalisation with stored statistics, whose channels are the first features."""
+
+
+@dataclass(eq=False)
 class Rotation(Packable):
     """A RotaryEmbedding. It reads its input, and then its tables or their rows' numbers."""
 

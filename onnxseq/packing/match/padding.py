@@ -12,10 +12,11 @@ from onnxseq.analysis.algebra import Size
 from onnxseq.analysis.facts import Facts
 from onnxseq.analysis.layout import Sizes
 from onnxseq.analysis.padding import Markers, find_markers, real_in_run
-from onnxseq.analysis.roles import Role
+from onnxseq.analysis.roles import Role, markers_among
 from onnxseq.errors import Left
 from onnxseq.packing.match.attention import FoundAttention
 from onnxseq.packing.match.recurrent import FoundRecurrence
+from onnxseq.packing.match.slides import Resolutions
 
 Seed = FoundAttention | FoundRecurrence
 
@@ -29,6 +30,8 @@ class Padding:
     real_in_run: np.ndarray | None = None
     #: The steps that the markers speak of, where those of a cache come before the others.
     marked_steps: Size | None = None
+    #: The markers of the steps from which convolutions make these. The masks then say what is real.
+    earlier: Markers = field(default_factory=dict)
     seeds: list[Seed] = field(default_factory=list)
     #: The attentions whose keys, and not queries, are of this batch.
     readers: list[FoundAttention] = field(default_factory=list)
@@ -40,7 +43,7 @@ class Padding:
 
     @property
     def is_whole(self) -> bool:
-        return not self.markers and self.lengths is None
+        return not self.markers and not self.earlier and self.lengths is None
 
     @property
     def attentions(self) -> list[FoundAttention]:
@@ -56,6 +59,18 @@ class Padding:
     def values(self) -> list[ir.Value]:
         """Those that must last until it is packed."""
         return [*self.givers, *(x for found in self.attentions for x in found.whole_inputs if x)]
+
+    def overruns(self, facts: Facts, steps: Size, stride: int, margin: int) -> bool:
+        """Whether, in the run, windows with that reach took a row beyond its earlier steps."""
+        if not self.earlier or self.real_in_run is None:
+            return False
+        counts = self.real_in_run.sum(1)
+        real = real_in_run(self.earlier, facts, {"T": steps})
+        if real.shape != (len(counts), facts.seen(steps)):
+            return False
+        return bool(
+            (np.minimum(counts * stride + margin, real.shape[1]) > real.sum(1))[counts > 0].any()
+        )
 
 
 class Paddings:
@@ -84,16 +99,25 @@ class Paddings:
             self._group(self._of_own_keys(seed)).seeds.append(seed)
 
     def _group(self, padding: Padding, lengths: ir.Value | None = None) -> Padding:
-        key = (lengths, *padding.markers, *padding.sizes.values(), padding.marked_steps)
+        key = (
+            lengths,
+            *padding.markers,
+            *padding.earlier,
+            *padding.sizes.values(),
+            padding.marked_steps,
+        )
         return self._groups.setdefault(key, padding)
 
     def _add_crossing(self, seed: FoundAttention) -> None:
-        keys = self._by_mask(seed, self.facts.algebra.simplest(seed.grid.keys))
+        steps = self.facts.algebra.simplest(seed.grid.keys)
+        keys = self._by_mask(seed, steps) or self._after_windows(seed, steps)
         told = seed.told_by(self.facts)
         alike = (
             own for own in self._groups.values() if own.sizes == seed.sizes and not own.lengths
         )
-        queries = next((own for own in alike if not told.issuperset(own.markers)), None)
+        queries = next(
+            (own for own in alike if not told.issuperset([*own.markers, *own.earlier])), None
+        )
         queries = queries or self._by_any_marker(seed, seed.sizes["T"]) or Padding(seed.sizes)
         if keys is None and queries.is_whole:
             raise Left("it has no mask that shuts out padding, so every position counts")
@@ -114,6 +138,8 @@ class Paddings:
                     return Padding(
                         seed.sizes, padding.markers, real, None if marked == steps else marked
                     )
+        if has_mask and keys == steps and (padding := self._after_windows(seed, steps)):
+            return padding
         if seed.gains_when_whole:
             return Padding(seed.sizes)
         if has_mask:
@@ -125,6 +151,23 @@ class Paddings:
         ignored = seed.ignored_in_run(self.facts)[:, -self.facts.seen(steps) :]
         padding = self._marked(seed, steps, self.roles, ignored)
         return padding if padding and (padding.real_in_run | ignored).all() else None
+
+    def _after_windows(self, seed: FoundAttention, steps: Size) -> Padding | None:
+        """Of steps that no input has, by a mask that the model makes from the markers alone."""
+        facts, sizes = self.facts, {"B": seed.sizes["B"], "T": steps}
+        earlier, ignored = self._markers_in(seed.told_by(facts)), seed.ignored_in_run(facts)
+        if any(steps in (facts.shape(x) or ()) for x in self.roles) or not ignored.any():
+            return None
+        graph = seed.node.graph
+        if not earlier or graph is None or not Resolutions(graph, facts, sizes, ()).has_filters:
+            return None
+        return Padding(sizes, real_in_run=~ignored, earlier=earlier)
+
+    def _markers_in(self, sources: frozenset[ir.Value]) -> Markers:
+        """None, unless each of these inputs is one."""
+        marking = markers_among(list(self.roles.values()))
+        found = {x: role for x, role in self.roles.items() if x in sources and role in marking}
+        return found if len(found) == len(sources) else {}
 
     def _by_any_marker(self, seed: FoundAttention, steps: Size) -> Padding | None:
         roles = {x: role for x, role in self.roles.items() if x not in self._of_sources}
@@ -147,4 +190,6 @@ class Paddings:
         ignored = None if counts is None else steps >= counts[:, np.newaxis]
         markers = find_markers(self.roles, facts, seed.sizes, facts.sources(lengths), ignored)
         real = real_in_run(markers, facts, seed.sizes)
-        return Padding(seed.sizes, markers, None if ignored is None else real | ~ignored)
+        earlier = {} if markers else self._markers_in(facts.sources(lengths))
+        in_run = None if ignored is None else real | ~ignored
+        return Padding(seed.sizes, markers, in_run, earlier=earlier)

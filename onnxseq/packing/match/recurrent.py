@@ -1,4 +1,4 @@
-"""Finds the standard LSTM, GRU and RNN nodes that ours can stand for."""
+"""Finds the standard LSTM, GRU and RNN nodes that ours can stand for, and where ours start."""
 
 from __future__ import annotations
 
@@ -11,11 +11,13 @@ from onnxseq.analysis.facts import Facts
 from onnxseq.analysis.layout import BATCH, STEPS, Axis, Sizes
 from onnxseq.errors import Left
 from onnxseq.graph.building import FLOAT
-from onnxseq.model.nodes import kind, microsoft, operands
+from onnxseq.model.nodes import kind, microsoft, needed, operands
 from onnxseq.ops.rnn import standard
 from onnxseq.packing.match.packable import Packable
+from onnxseq.packing.match.slides import FILTERS
 
 KINDS = (*standard.CELLS, *microsoft("DynamicQuantizeLSTM"))
+UNPADDING = "FromPadded"
 
 
 @dataclass(eq=False)
@@ -24,6 +26,32 @@ class FoundRecurrence(Packable):
 
     sizes: Sizes
     lengths: ir.Value | None
+
+
+@dataclass(eq=False)
+class FoundUnpadding(FoundRecurrence):
+    """Our `FromPadded`, with which an exported recurrence starts. It gives the packed steps."""
+
+
+def unpads_filtered(node: ir.Node) -> bool:
+    """Whether it is a `FromPadded` that comes after convolutions or pools of the padded batch."""
+    if kind(node) != f"onnxseq.variable_length::{UNPADDING}":
+        return False
+    seen, pending = set[ir.Node](), [operands(node, 1)[0]]
+    while pending:
+        if (source := pending.pop().producer()) and not source.domain and source not in seen:
+            seen.add(source)
+            pending += needed(source) if kind(source) != "Shape" else []
+    return any(kind(source) in FILTERS for source in seen)
+
+
+def find_unpadding(node: ir.Node, facts: Facts) -> FoundUnpadding:
+    x, lengths = operands(node, 2)
+    batch, steps, *rest = facts.dims(x)
+    if not all(map(fixed, rest)):
+        raise Left("the size of its steps varies")
+    reads = [(x, (BATCH, STEPS, *(Axis("", int(size)) for size in rest)))]
+    return FoundUnpadding(node, reads, [None], {"B": batch, "T": steps}, lengths)
 
 
 def expect_usual(node: ir.Node) -> None:

@@ -13,21 +13,27 @@ import onnx_ir as ir
 from onnxseq.analysis import layout as layouts
 from onnxseq.analysis.algebra import Size
 from onnxseq.analysis.facts import Facts
-from onnxseq.analysis.layout import Layout, factors, steps_in
+from onnxseq.analysis.layout import EARLIER, SHIFTS, Layout, factors, steps_in
 from onnxseq.model.nodes import ancestors, attribute, kind, needed, operands
 from onnxseq.packing.match.attention import FoundAttention
 from onnxseq.packing.match.packable import Packable, View
 from onnxseq.packing.match.padding import Padding
 from onnxseq.packing.match.picks import Pick, pick_at
+from onnxseq.packing.match.reach import Reach
 from onnxseq.packing.match.recurrent import FoundRecurrence
 from onnxseq.packing.match.rules import packable
+from onnxseq.packing.match.slides import FILTERS, Resolutions
 from onnxseq.packing.match.wipes import Wipe, Wipes
 
 
 class Region:
-    def __init__(self, graph: ir.Graph, facts: Facts, padding: Padding) -> None:
+    def __init__(
+        self, graph: ir.Graph, facts: Facts, padding: Padding, others: Iterable[Padding] = ()
+    ) -> None:
         self.graph, self.facts, self.padding = graph, facts, padding
-        self.sizes = layouts.with_shifts(padding.sizes)
+        taken = [other.sizes["T"] for other in others if not other.is_whole]
+        self.resolutions = Resolutions(graph, facts, padding.sizes, taken)
+        self.sizes = layouts.with_shifts(self.resolutions.sizes)
         self.layouts: dict[ir.Value, Layout] = {}
         #: For each value whose padding reaches a result, the node through which it does.
         self.exposed: dict[ir.Value, ir.Node | None] = {}
@@ -41,17 +47,29 @@ class Region:
         self._wipes: dict[ir.Value, list[Wipe]] = {}
         self._picks: list[Pick] = []
         self._bypassed: set[ir.Node] = set()
-        self.members = self._connected(self._unexposed(self._follow_axes()))
+        found = self._follow_axes()
+        self.members = self._connected(self._unexposed(found))
+        self.reach = Reach(self.members, self.resolutions, self._finder, self.reads_as_is)
+        #: The convolutions and pools that stay padded, since their padding reaches a result.
+        self.filters_left = [
+            n for n in found if kind(n) in FILTERS and n.outputs[0] in self.exposed
+        ]
         self.replaced = {n for m in self.members.values() for n in (m.node, *m.covers)}
         passed = (m.passed for m in self.members.values() if isinstance(m, FoundAttention))
         self.replaced |= self._bypassed.intersection(node for own in passed for node in own)
         self._after = self._descendants()
         #: What the run showed to be hidden is computed all the same wherever these do not hide it.
         self.wipes = {w for x, own in self._wipes.items() if self._is_lossy(x) for w in own}
+        self.wipes |= self.reach.wipes
         self.picks = [pick for pick in self._picks if operands(pick.node, 1)[0] in self._after]
 
     def reads_as_is(self, value: ir.Value, layout: Layout) -> bool:
         return value in self.layouts and factors(self.layouts[value]) == factors(layout)
+
+    def sizes_in_use(self) -> list[Size]:
+        """Of the batch, and of each kind of steps that is packed."""
+        names = {steps_in(read) for member in self.members.values() for _, read in member.reads}
+        return [size for name, size in self.sizes.items() if name in {*"BT", *names} - {*SHIFTS}]
 
     def shapes_to_restate(self) -> Iterator[tuple[ir.Node, list[Size]]]:
         """A shape needs no padded tensor, and the mask's must not wait for the packed ones."""
@@ -72,7 +90,8 @@ class Region:
         for node in self.graph:
             own: Packable | None = seeds.get(node)
             if own is None and not self.padding.is_whole:
-                own = packable(node, self.layouts, self.facts, self.sizes) or self._shift(node)
+                own = packable(node, self.layouts, self.facts, self.sizes)
+                own = own or self.resolutions.slide_at(node, self.layouts) or self._shift(node)
             if own is None:
                 self._guess(node.outputs)
                 continue
@@ -90,7 +109,7 @@ class Region:
         layout = self.layouts.get(x, ())
         if starts is None or axes is None or len(axes) != 1 or steps_in(layout) != "T":
             return None
-        symbol = next((name for name, first in layouts.SHIFTS.items() if first == starts[0]), None)
+        symbol = next((name for name, first in SHIFTS.items() if first == starts[0]), None)
         result = layouts.renamed(layout, "T", symbol or "T")
         is_forward = settings[3] is None or steps == [1]
         if (
@@ -111,6 +130,9 @@ class Region:
         spared = self._meaningless_at_padding(found)
         self.exposed = dict.fromkeys(y for y in self.graph.outputs if y not in spared)
         self.exposed |= dict.fromkeys(map(self.facts.current, self.padding.givers))
+        for member in found.values() if self.resolutions.has_filters else ():
+            if hidden := self._finder.by_mask(member):  # It may say where a window finds zeros.
+                self.pinned |= ancestors([hidden[1].mask])
         readers = {reader.node: reader for reader in self.padding.readers}
         kept: dict[ir.Node, Packable] = {}
         covered: set[ir.Node] = set()
@@ -120,6 +142,7 @@ class Region:
                 self._bypassed.add(node)
                 covered.add(node)
             is_empty = kind(node) == "Slice" and 0 in (self.facts.shape(node.outputs[0]) or ())
+            is_empty = is_empty and not self._is_earlier(operands(node, 1)[0])
             if node in covered or kind(node) == "Shape" or is_empty:
                 continue
             own = None if node in self.pinned else found.get(node)
@@ -134,6 +157,10 @@ class Region:
                 covered.update((node, *taken.covers))
                 passed.update(taken.passed)
         return dict(reversed(kept.items()))
+
+    def _is_earlier(self, value: ir.Value) -> bool:
+        """Whether a window has yet to change its steps. Then it has no way back to padded."""
+        return steps_in(self.layouts.get(value, ())) in EARLIER
 
     def _has_steps(self, output: ir.Value, own: Packable | None) -> bool:
         caches = own.caches if isinstance(own, FoundAttention) else ()
@@ -159,7 +186,7 @@ class Region:
     def _expose_inputs(self, node: ir.Node, own: Packable | None, cause: ir.Node) -> None:
         """Of a node that stays, but for one of which it shows only some positions."""
         inputs, layout = needed(node), self.layouts.get(operands(node, 1)[0], ())
-        is_free = layout and node not in self.pinned
+        is_free = layout and node not in self.pinned and steps_in(layout) not in EARLIER
         if hidden := (own and self._finder.by_mask(own)) or (
             is_free and self._finder.by_labels(node, layout)
         ):

@@ -34,7 +34,9 @@ from onnxseq.model.nodes import (
     microsoft,
     operands,
 )
-from onnxseq.packing.match.packable import Copy, Cut, Packable, Rotation, View
+from onnxseq.model.windows import Window
+from onnxseq.packing.match.packable import Copy, Cut, Packable, Pointwise, Rotation, Scaling, View
+from onnxseq.packing.match.slides import filter_windows
 
 _IN_BLOCKS = ("MatMulNBits", "MatMulBnb4")  # Their attributes give the shape of their weights.
 
@@ -218,6 +220,25 @@ def _gemm(site: Site) -> Packable | None:
     if c and any(fixed(n) != 1 for n in site.facts.dims(c)[:-1]):
         return None
     return site.same_node({0: site.layout}, [site.resized(site.layout)])
+
+
+@_rule("Conv")
+def _pointwise(site: Site) -> Packable | None:
+    layout, windows = site.layout, set(filter_windows(site.node, site.facts))
+    if windows != {Window()} or attribute(site.node, "group", 1) != 1:
+        return None
+    if packed_axis(layout, 1) is None or math.prod(features(layout)) != layout[1].size:
+        return None
+    return Pointwise(site.node, [(site.inputs[0], layout)], [site.resized(layout)])
+
+
+@_rule("BatchNormalization")
+def _batch_normalization(site: Site) -> Packable | None:
+    is_stored = not attribute(site.node, "training_mode") and site.weights(1)
+    is_float = all(site.facts.dtype(x) == FLOAT for x in site.inputs)
+    if not is_stored or not is_float or packed_axis(site.layout, 1) != 2:
+        return None
+    return Scaling(site.node, [(site.inputs[0], site.layout)], [site.layout])
 
 
 @_rule("LayerNormalization", "RMSNormalization", "SimplifiedLayerNormalization")

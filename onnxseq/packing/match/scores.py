@@ -8,6 +8,7 @@ from typing import NamedTuple
 import onnx_ir as ir
 
 from onnxseq.analysis import layout as layouts
+from onnxseq.analysis.algebra import Size
 from onnxseq.analysis.dataflow import MASK_FILL
 from onnxseq.analysis.facts import Facts
 from onnxseq.analysis.layout import Axis, Layout, Sizes
@@ -16,18 +17,27 @@ from onnxseq.ops.attention.body import LOWEST
 from onnxseq.packing.match.attention import term_of
 from onnxseq.packing.match.masking import Term
 from onnxseq.packing.match.operands import Scale, passes_on, scale_of
+from onnxseq.packing.match.skew import skew_of
 
 PRODUCTS = ("MatMul", "Einsum")
 _DEEPEST = 24  # nodes
 
 
 class Product(NamedTuple):
-    """Of queries and keys or, with `buckets`, of one of them and a table whose rows are "N"."""
+    """Of queries and keys, or of one of them and a table.
+
+    With `buckets` or an `offset`, the table's rows are "N", and a pair's distance picks one.
+    """
 
     node: ir.Node
     layout: Layout
     scale: Scale
     buckets: tuple[ir.Value, Layout] | None = None
+    offset: Size | None = None  # the row for a key at the query's own position
+
+    @property
+    def has_rows(self) -> bool:
+        return self.buckets is not None or self.offset is not None
 
 
 @dataclass
@@ -55,6 +65,8 @@ class ScoreReader:
             return Scores([Product(node, layout, Scale())], [node])
         if kind(node) == "GatherElements":
             return self._relative(node, layout)
+        if kind(node) == "Slice":
+            return self._skewed(value, layout, depth + 1)
         if node in self._seen:  # A sum of scores with themselves, over and over, would never end.
             return None
         self._seen.add(node)
@@ -89,13 +101,27 @@ class ScoreReader:
         own = layouts.renamed(layout, layout[axis].symbols, "N")
         return Scores([Product(source, own, Scale(), (indices, layout))], [source, node])
 
+    def _skewed(self, value: ir.Value, layout: Layout, depth: int) -> Scores | None:
+        skew = skew_of(value, self.facts) if layout[-2:] == (Axis("Q"), Axis("K")) else None
+        if skew is None:
+            return None
+        reader = ScoreReader(self.facts, {**self.sizes, "N": self.facts.dims(skew.source)[-1]})
+        scores = reader.read(skew.source, layouts.renamed(layout, "K", "N"), depth)
+        if scores is None or not scores.is_bare or any(p.has_rows for p in scores.products):
+            return None
+        products = [product._replace(offset=skew.offset) for product in scores.products]
+        return Scores(products, scores.nodes + skew.nodes)
+
     def _of_two(self, node: ir.Node, layout: Layout, depth: int) -> Scores | None:
         first, second = (
             self.read(x, self._before(node, x, layout), depth) for x in operands(node, 2)
         )
-        if first is None or second is None or not (first.is_bare and second.is_bare):
+        if first is None or second is None or first.cap or second.cap:
             return None
-        return Scores(first.products + second.products, first.nodes + second.nodes)
+        terms = first.terms + second.terms
+        if (first.terms and second.terms) or not all(map(_holds_for_sum, terms)):
+            return None
+        return Scores(first.products + second.products, first.nodes + second.nodes, terms=terms)
 
     def _take_in(self, node: ir.Node, index: int, layout: Layout, scores: Scores) -> bool:
         """Notes what the node does to its input `index`, if our operator can do the same."""
@@ -118,6 +144,11 @@ class ScoreReader:
         else:
             return (scale := scale_of(node, index, facts)) is not None and _scaled(scores, scale)
         return True
+
+
+def _holds_for_sum(term: Term) -> bool:
+    """Whether it could come after another score is added. None changes the lowest float."""
+    return term.how == "add" or (term.how in ("fill if", "fill unless") and term.number <= LOWEST)
 
 
 def _scaled(scores: Scores, scale: Scale) -> bool:

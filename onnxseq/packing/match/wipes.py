@@ -9,7 +9,7 @@ import numpy as np
 import onnx_ir as ir
 
 from onnxseq.analysis.facts import Facts
-from onnxseq.analysis.layout import SHIFTS, Layout, factors, packed_axis, steps_in
+from onnxseq.analysis.layout import EARLIER, SHIFTS, Layout, factors, packed_axis, steps_in
 from onnxseq.model.nodes import attribute, is_used, kind, operands
 from onnxseq.packing.match.packable import Packable
 from onnxseq.packing.match.padding import Padding
@@ -46,6 +46,20 @@ class Wipes:
                     return index, Wipe(mask, reads[mask], hiding)
         return None
 
+    def zeroing(self, own: Packable) -> Wipe | None:
+        """The mask, if the node gives zeros wherever that hides."""
+        if (hidden := self.by_mask(own)) is None:
+            return None
+        is_zero = kind(own.node) == "Mul" or self.facts.is_zero(
+            operands(own.node, 3)[3 - hidden[0]]
+        )
+        return hidden[1] if is_zero else None
+
+    def has_mask(self, own: Packable) -> bool:
+        """Whether it looks like a wipe, at whatever steps. That will do for a report."""
+        masks = (operands(own.node, 3)[place] for _, place, _ in _WAYS.get(kind(own.node), ()))
+        return any(set() < self.facts.sources(mask) <= self._marking for mask in masks)
+
     def by_labels(self, node: ir.Node, layout: Layout) -> tuple[int, Wipe] | None:
         """A loss does not look at the scores, which have `layout`, of a label that it ignores."""
         ignored, labels = attribute(node, "ignore_index"), operands(node, 2)[1]
@@ -72,7 +86,7 @@ class Wipes:
             return None
         if steps in SHIFTS:
             real = real[:, SHIFTS[steps] :][:, : real.shape[1] - 1]
-        if "B" not in parts or not steps or real.all():
+        if "B" not in parts or not steps or steps in EARLIER or real.all():
             return None
         sizes = dict(zip(("B", steps), real.shape, strict=True))
         array = array.reshape([sizes.get(part, part) for part in parts])  # type: ignore[arg-type]
