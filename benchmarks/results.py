@@ -33,7 +33,7 @@ class Result(NamedTuple):
         has = self.seconds
         return [
             self.case,
-            f"{has['native'] * 1e3:.3g}",
+            f"{has['native'] * 1e3:{',.0f' if has['native'] >= 0.1 else '.3g'}}",
             f"{self.speed_up('peak'):.0%}" if "peak" in has else "",
             *(f"{self.speed_up(peer):.2f}x" if peer in has else "" for peer in PEERS),
             ", ".join(f"{name} {self.speed_up(name):.2f}x" for name in self.others),

@@ -284,3 +284,12 @@ def test_a_limit_outlasts_pack_and_grad(tmp_path):
     feeds = {"x": steps(1, 6001).numpy(), "y_grad": np.ones((1, 4), "f4")}
     with pytest.raises(InputError, match="6000"):
         backward.run(["gru.W_l0_grad"], feeds)
+
+
+@slow
+def test_a_branch_for_one_step_sets_no_limit():
+    class Shortcut(nn.Module):
+        def forward(self, x):
+            return x.cumsum(1) if x.size(1) > 1 else x + 0
+
+    assert not checks_in(onnxseq.export(Shortcut(), (steps(2, 5),)))

@@ -180,7 +180,8 @@ class Paths:
                 name = self._names(next(slot for slot in side.slots if slot[1] >= 0))[-1]
                 bounds[name] = max(most, bounds.get(name, 0))
         for name, most in bounds.items():
-            self.limits.append(Limit(formula("LessOrEqual", name, most), far.forks, place))
+            if not any(_bounds(fork, name, most) for fork in far.forks):
+                self.limits.append(Limit(formula("LessOrEqual", name, most), far.forks, place))
 
     def _trace(self, path: _Path) -> Trace | None:
         self._traces += 1
@@ -265,6 +266,15 @@ def _all_hold(conditions: Sequence[Term], sizes: dict[str, Any]) -> np.ndarray:
     for condition in conditions:
         found = found & formulas.evaluate(condition, sizes).astype(bool)
     return found
+
+
+def _bounds(condition: Term, name: str, most: int) -> bool:
+    """Whether it keeps that size to `most` already."""
+    if not isinstance(condition, Formula):
+        return False
+    first, last = condition.operands[0], condition.operands[-1]
+    is_upper = condition.operator in ("Less", "LessOrEqual", "Equal") and first == name
+    return is_upper and isinstance(last, int | float) and last <= most
 
 
 def _elements(sizes: Sizes) -> float:
