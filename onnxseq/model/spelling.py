@@ -10,7 +10,7 @@ from onnx import numpy_helper
 from onnx.external_data_helper import uses_external_data
 
 from onnxseq.errors import Error
-from onnxseq.model.protos import all_graphs, all_nodes, check_size, copied
+from onnxseq.model.protos import all_graphs, all_nodes, check_size, copied, walk
 
 _ALIAS = "ai.onnx"  # of the standard domain, ""
 
@@ -36,7 +36,7 @@ def _unbinds(model: onnx.ModelProto) -> list[onnx.NodeProto]:
     """TorchScript splits by 1 and drops the axis. Only without that 1 does onnx drop it too."""
     splits = [
         node
-        for node in all_nodes(model)
+        for node in walk(model.graph.node)
         if node.op_type == "SplitToSequence" and len(node.input) == 2
         if any(entry.name == "keepdims" and not entry.i for entry in node.attribute)
     ]
