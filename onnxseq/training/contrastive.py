@@ -9,6 +9,7 @@ import onnx_ir as ir
 from onnx_ir import Value
 from onnx_ir.traversal import RecursiveGraphIterator
 
+from onnxseq.analysis.padding import real_in_graph
 from onnxseq.analysis.roles import LENGTHS, Role, markers_among
 from onnxseq.errors import Error
 from onnxseq.graph import checks
@@ -17,7 +18,7 @@ from onnxseq.graph.emit import emit
 from onnxseq.model.editor import claim
 from onnxseq.model.signature import Fixed, Named, Port, Tree
 from onnxseq.ops.variable_length import Pool
-from onnxseq.training.losses import CONTRASTIVE, Loss, Prediction
+from onnxseq.training.losses import CONTRASTIVE, Loss, Prediction, mean_of
 
 PAIRS = "pairs"
 _SECOND = "paired_"  # before the names of the second side
@@ -69,10 +70,7 @@ def _loss(op: Op, anchors: Value, candidates: Value, targets: list[Tree]) -> Los
     own = count_to(op, checks.guard(op, pairs, wrong, CONTRASTIVE, expected))
     scores = op.Gemm(unit(anchors), unit(candidates), alpha=_SCALE, transB=1)
     picked = op.GatherElements(op.LogSoftmax(scores), op.Unsqueeze(own, [1]), axis=1)
-    count = op.Cast(op.Size(own), to=FLOAT)
-    return Loss(
-        op.Div(op.ReduceSum(op.Neg(picked), keepdims=0), op.Max(count, 1.0)), count, targets
-    )
+    return mean_of(op, op.Neg(picked), op.Size(own), *targets)
 
 
 def _vectors(prediction: Prediction, roles: Sequence[Role], side: str) -> Value:
@@ -90,11 +88,7 @@ def _vectors(prediction: Prediction, roles: Sequence[Role], side: str) -> Value:
             f"with one mask or lengths among the inputs, got {port}"
         )
     role, given = markers[0], prediction.inputs[side + markers[0].port.name]
-    if role.kind == LENGTHS:
-        real = op.Less(count_to(op, size(op, y, 1)), op.Reshape(cast(op, given, INT64), [-1, 1]))
-    else:
-        test, padding = role.padding_test
-        real = op.Not(getattr(op, test)(op.Cast(given, to=FLOAT), float(padding)))
+    real = real_in_graph(op, role, given, size(op, y, 1))
     real = shaped(op.Unsqueeze(real, [2]), [None, None, 1])
     total = op.ReduceSum(shaped(op.Where(real, y, 0.0), dims(y)), [1], keepdims=0)
     steps = op.ReduceSum(op.Cast(real, to=FLOAT), [1], keepdims=0)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -13,7 +14,18 @@ from onnxseq.ragged import unchecked
 from onnxseq.runtime.feeds import Feeds, flatten
 
 
-class DataSet:
+class Examples(ABC):
+    size: int
+
+    @abstractmethod
+    def batch(self, chosen: np.ndarray) -> Feeds: ...
+
+    def batches(self, order: np.ndarray, batch_size: int, skip: int = 0) -> Iterator[Feeds]:
+        for start in range(skip * batch_size, self.size, batch_size):
+            yield self.batch(order[start : start + batch_size])
+
+
+class DataSet(Examples):
     """Each argument has one entry per example, along its first axis."""
 
     def __init__(self, signature: Signature, args: Sequence[Any]) -> None:
@@ -32,10 +44,6 @@ class DataSet:
                 f"expected the same number of examples, at least 1, in each input, got {sizes}"
             )
         self.size = next(iter(sizes.values()))
-
-    def batches(self, order: np.ndarray, batch_size: int, skip: int = 0) -> Iterator[Feeds]:
-        for start in range(skip * batch_size, self.size, batch_size):
-            yield self.batch(order[start : start + batch_size])
 
     def batch(self, chosen: np.ndarray) -> Feeds:
         feeds = {}

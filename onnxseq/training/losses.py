@@ -85,10 +85,10 @@ class Prediction:
         return shaped(value, dims(like)[:axes]), port
 
 
-def mean_of(op: Op, terms: Value, count: Value, port: Port) -> Loss:
+def mean_of(op: Op, terms: Value, count: Value, *targets: Tree) -> Loss:
     count = op.Cast(count, to=FLOAT)
     total = cast(op, op.ReduceSum(terms, keepdims=0), FLOAT)
-    return Loss(op.Div(total, op.Max(count, 1.0)), count, [port])
+    return Loss(op.Div(total, op.Max(count, 1.0)), count, targets)
 
 
 def cross_entropy(prediction: Prediction, ignore_label: int | None) -> Loss:

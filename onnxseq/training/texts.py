@@ -6,7 +6,7 @@ import dataclasses
 import shutil
 import tempfile
 import weakref
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -20,7 +20,7 @@ from onnxseq.runtime.feeds import Feeds
 from onnxseq.text.model import TextModel, listed_texts, pipeline_of
 from onnxseq.text.settings import EMBEDDING, IDS, LOGITS, MASK, PROMPT_TOKENS, TYPES
 from onnxseq.training.contrastive import PAIRS
-from onnxseq.training.data import DataSet
+from onnxseq.training.data import DataSet, Examples
 from onnxseq.training.losses import CONTRASTIVE, TARGET
 from onnxseq.training.text_labels import NO_LABEL, class_numbers, token_labels
 
@@ -73,7 +73,7 @@ class Texts:
         if unpooled := self._pipeline.unpooled_tokens(self._prompt):
             fixed[PROMPT_TOKENS] = np.array(unpooled, np.int64)
         taken = {name: column for name, column in columns.items() if name in ports}
-        return TextSet(taken, self._pipeline.settings.pad_id, targets, fixed)
+        return TextSet(sizes[0], taken, self._pipeline.settings.pad_id, targets, fixed)
 
     def loaded(self, write: Callable[[Path], object]) -> TextModel:
         """The model that `write` makes a file of, which lasts for as long as it does."""
@@ -102,21 +102,14 @@ class Texts:
 
 
 @dataclasses.dataclass
-class TextSet:
+class TextSet(Examples):
     """Tokens, for each side of a contrastive loss or else for the one list of texts."""
 
+    size: int
     sides: Mapping[str, Sequence[Ragged]]
     pad_id: int
     targets: DataSet | None
     fixed: Feeds
-
-    @property
-    def size(self) -> int:
-        return len(self.sides[IDS][0])
-
-    def batches(self, order: np.ndarray, batch_size: int, skip: int = 0) -> Iterator[Feeds]:
-        for start in range(skip * batch_size, self.size, batch_size):
-            yield self.batch(order[start : start + batch_size])
 
     def batch(self, chosen: np.ndarray) -> Feeds:
         rows = {

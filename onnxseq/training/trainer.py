@@ -29,7 +29,7 @@ from onnxseq.runtime.runner import Runner
 from onnxseq.text.model import TextModel
 from onnxseq.training import checkpoint as checkpoints
 from onnxseq.training.checkpoint import Progress
-from onnxseq.training.data import DataSet
+from onnxseq.training.data import DataSet, Examples
 from onnxseq.training.exporting import write_trained
 from onnxseq.training.losses import CONTRASTIVE
 from onnxseq.training.options import number, optimizer_of, patterns, whole
@@ -44,7 +44,7 @@ from onnxseq.training.step_graph import (
     loss_graph,
     step_graph,
 )
-from onnxseq.training.texts import Texts, TextSet
+from onnxseq.training.texts import Texts
 
 
 class Trainer:
@@ -258,7 +258,7 @@ class Trainer:
             return (*args[0], *args[1])
         return args
 
-    def _data_set(self, args: Sequence[Any]) -> DataSet | TextSet:
+    def _data_set(self, args: Sequence[Any]) -> Examples:
         if self._texts:
             return self._texts.data_set(self._graph.signature, args)
         if others := [role.port.name for role in self._roles if role.batch_axis]:
@@ -268,7 +268,7 @@ class Trainer:
             )
         return DataSet(self._graph.signature, self._spread(args))
 
-    def _evaluate(self, data: DataSet | TextSet, batch_size: int) -> float:
+    def _evaluate(self, data: Examples, batch_size: int) -> float:
         batches = data.batches(np.arange(data.size), batch_size)
         losses, counts = np.array(
             [self._judge.run([LOSS, COUNT], b, self._weights) for b in batches], float

@@ -1,1 +1,1 @@
-"""PyTorch modules to ONNX. Importing any module here imports torch."""
+"""PyTorch modules to ONNX. Nearly every module here imports torch."""

@@ -9,6 +9,7 @@ import operator
 import re
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from typing import Any
 
 import torch
@@ -39,17 +40,13 @@ def noting_no_grad() -> Iterator[None]:
             with traceback.annotate({} if flows[-1] else {_NO_GRAD: True}):
                 return func(*args, **kwargs or {})
 
-    def precede(method: Any, note: Callable[[Any], object]) -> None:
-        def noted(context: Any, *args: Any) -> Any:
-            note(context)
-            return original(context, *args)
-
-        original = stack.enter_context(internals.redirected(method, noted))
+    def enter(flows_in: Callable[[Any], bool], context: Any) -> None:
+        flows.append(flows_in(context))
 
     with ExitStack() as stack:
-        for kind in _CONTEXTS:
-            precede(kind.__enter__, lambda x, of=_CONTEXTS[kind]: flows.append(of(x)))  # type: ignore[misc]
-            precede(kind.__exit__, lambda _: flows.pop())
+        for kind, flows_in in _CONTEXTS.items():
+            stack.enter_context(internals.preceded(kind.__enter__, partial(enter, flows_in)))
+            stack.enter_context(internals.preceded(kind.__exit__, lambda *_: flows.pop()))
         stack.enter_context(traceback.preserve_node_meta())
         stack.enter_context(Noting())
         yield

@@ -132,18 +132,11 @@ def checking_packed_sizes() -> Iterator[None]:
             if hx is not None:
                 layer.check_forward_args(input.data, hx, input.batch_sizes)
 
-    def precede(function: Any, check: Any) -> None:
-        def checked(*args: Any, **kwargs: Any) -> Any:
-            check(*args, **kwargs)
-            return original(*args, **kwargs)
-
-        original = stack.enter_context(internals.redirected(function, checked))
-
     with ExitStack() as stack:
-        precede(rnn.pack_padded_sequence, check_pack)
-        precede(rnn.pad_packed_sequence, check_rows)
+        stack.enter_context(internals.preceded(rnn.pack_padded_sequence, check_pack))
+        stack.enter_context(internals.preceded(rnn.pad_packed_sequence, check_rows))
         for layer in (torch.nn.LSTM, torch.nn.GRU, torch.nn.RNN):
-            precede(layer.forward, check_layer)
+            stack.enter_context(internals.preceded(layer.forward, check_layer))
         yield
 
 

@@ -105,6 +105,18 @@ def redirected(function: Any, stand_in: Callable[..., Any]) -> Iterator[Any]:
         function.__code__, function.__defaults__, function.__kwdefaults__ = before
 
 
+@contextmanager
+def preceded(function: Any, first: Callable[..., object]) -> Iterator[None]:
+    """`first` gets the arguments of each call before `function` does."""
+
+    def both(*args: Any, **kwargs: Any) -> Any:
+        first(*args, **kwargs)
+        return original(*args, **kwargs)
+
+    with redirected(function, both) as original:
+        yield
+
+
 def _forward(*args: Any, _target: Any, **kwargs: Any) -> Any:
     return _target(*args, **kwargs)
 

@@ -75,7 +75,7 @@ class Loops(TorchFunctionMode):
             yield from map(at, range(known))
             return
         frame = frame or sys._getframe(1)
-        variables, plan = Variables(frame), self._plan(frame)
+        variables, plan = Variables(frame, torch.nn.Module), self._plan(frame)
         self._unfinished.append(plan)
         yield from map(at, range(plan.peeled))
         self._adopt_lists(variables)

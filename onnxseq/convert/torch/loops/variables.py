@@ -12,8 +12,6 @@ from functools import lru_cache
 from types import CodeType, FrameType, SimpleNamespace
 from typing import Any
 
-import torch
-
 from onnxseq.convert.torch import user_code
 
 Path = tuple[Hashable, ...]  # a frame's depth, a variable's name, then keys, indices and attributes
@@ -23,10 +21,13 @@ _ALWAYS_JUMPS = ("JUMP_FORWARD", "JUMP_BACKWARD")
 
 
 class Variables:
-    """Those that `frame` may yet read and, for a generator, those of its consumer."""
+    """Those that `frame` may yet read and, for a generator, those of its consumer.
 
-    def __init__(self, frame: FrameType) -> None:
-        self._frames = [frame]
+    They reach into the attributes of the user's objects, and of instances of `holder`.
+    """
+
+    def __init__(self, frame: FrameType, holder: type) -> None:
+        self._frames, self._holder = [frame], holder
         while frame.f_code.co_flags & inspect.CO_GENERATOR and frame.f_back:
             self._frames.append(frame := frame.f_back)
 
@@ -49,7 +50,7 @@ class Variables:
                 if all(a is b for a, b in zip(items, old, strict=True)):
                     return old
                 return type(old)(*items) if hasattr(old, "_fields") else type(old)(items)
-            entries: Any = _mutable_entries(old)
+            entries: Any = _mutable_entries(old, self._holder)
             if entries and id(entries) not in seen:
                 seen.add(id(entries))
                 for key in list(entries) if isinstance(entries, dict) else range(len(entries)):
@@ -70,11 +71,11 @@ def spelled(path: Path) -> str:
     return ".".join(dict.fromkeys([names[0], names[-1]]))
 
 
-def _mutable_entries(value: Any) -> Any:
+def _mutable_entries(value: Any, holder: type) -> Any:
     if type(value) is list or isinstance(value, dict):
         return value
     is_users = user_code.is_users_module(type(value).__module__)
-    if isinstance(value, torch.nn.Module | SimpleNamespace) or is_users:
+    if isinstance(value, (holder, SimpleNamespace)) or is_users:
         return getattr(value, "__dict__", None)
     return None
 
@@ -96,28 +97,38 @@ def _is_live(code: CodeType, offset: int, name: str) -> bool:
         x for x in code.co_consts if isinstance(x, CodeType) and not _IN_PLACE.match(x.co_name)
     )
     is_shared = any(name in own.co_freevars for own in (code, *inner))
-    waiting, seen = [places[max(at for at in places if at <= offset)]], set()
+    # Each place comes with whether the name is still that of a comprehension's own variable.
+    waiting, seen = [(places[max(at for at in places if at <= offset)], False)], set()
     while waiting:
-        if (i := waiting.pop()) in seen:
+        if (state := waiting.pop()) in seen:
             continue
-        seen.add(i)
-        step = steps[i]
-        if use := _use_of(step, name):
-            if use != "STORE":
+        seen.add(state)
+        i, is_borrowed = state
+        step, uses = steps[i], _uses_of(steps[i], name)
+        if uses and step.opname == "LOAD_FAST_AND_CLEAR":
+            # From Python 3.12, a comprehension sets it aside, and puts it back after its loop.
+            loop = next(later for later in steps[i:] if later.opname == "FOR_ITER")
+            waiting.append((places[loop.argval], True))
+            continue
+        if is_borrowed and "STORE" in uses:
+            is_borrowed, uses = False, uses[uses.index("STORE") + 1 :]
+        if uses and not is_borrowed:
+            if uses[0] != "STORE":
                 return True
         elif step.opname.startswith(_ENDS):
             if is_shared:  # An inner or outer function may have read it.
                 return True
         else:
-            waiting += [places[step.argval]] if step.opcode in dis.hasjrel else []
-            waiting += [] if step.opname.startswith(_ALWAYS_JUMPS) else [i + 1]
+            later = [places[step.argval]] if step.opcode in dis.hasjrel else []
+            later += [] if step.opname.startswith(_ALWAYS_JUMPS) else [i + 1]
+            waiting += [(place, is_borrowed) for place in later]
     return False
 
 
-def _use_of(step: dis.Instruction, name: str) -> str | None:
+def _uses_of(step: dis.Instruction, name: str) -> list[str]:
     if step.opcode not in (*dis.haslocal, *dis.hasfree):
-        return None
+        return []
     # One instruction may stand for two, as STORE_FAST_LOAD_FAST does.
     names = step.argval if isinstance(step.argval, tuple) else (step.argval,)
     verbs = [word for word in step.opname.split("_") if word in ("LOAD", "STORE")]
-    return next((verb for verb, own in zip(verbs, names, strict=False) if own == name), None)
+    return [verb for verb, own in zip(verbs, names, strict=False) if own == name]
