@@ -21,7 +21,7 @@ from onnxseq.graph.building import (
     count_to,
     dtype_of,
     rank,
-    shaped,
+    typed,
 )
 
 Markers = dict[ir.Value, Role]
@@ -102,8 +102,7 @@ def marking_in_graph(op: Op, role: Role, lengths: ir.Value, steps: ir.Value) -> 
 
 
 def as_flags(x: ir.Value) -> ir.Value:
-    x.dtype = BOOL
-    return shaped(x, [None, None])
+    return typed(x, BOOL, None, None)
 
 
 def _seen(facts: Facts, x: ir.Value) -> list[int]:

@@ -13,6 +13,7 @@ import onnx_ir as ir
 from onnxseq.analysis.algebra import Size, fixed, number, product, quotient
 from onnxseq.analysis.calls import works_on_last_axis
 from onnxseq.model.nodes import ELEMENTWISE, attribute, microsoft, operands
+from onnxseq.model.rule_table import RuleTable
 from onnxseq.model.windows import POOLS, windows_of
 from onnxseq.ops.rnn.standard import CELLS
 
@@ -21,16 +22,9 @@ if TYPE_CHECKING:
 
 Found = Sequence[Sequence[Size | None]]
 Rule = Callable[["Shapes", ir.Node], Found]
-RULES: dict[str, Rule] = {}
+RULES = RuleTable[Rule]()
+_rule = RULES.rule
 _ENDLESS = 2**31 - 1  # how exporters write the end of a slice that has none
-
-
-def _rule(*kinds: str) -> Callable[[Rule], Rule]:
-    def register(rule: Rule) -> Rule:
-        RULES.update(dict.fromkeys(kinds, rule))
-        return rule
-
-    return register
 
 
 def _broadcast(shapes: Shapes, *operands: Sequence[Size]) -> list[Size | None]:

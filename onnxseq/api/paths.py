@@ -13,8 +13,8 @@ from onnxseq.analysis.facts import Facts
 from onnxseq.errors import CheckFailed, Error
 from onnxseq.model.editor import drop_unused
 from onnxseq.model.finishing import finished
-from onnxseq.model.normalise import is_emitted, normalised_for_later
-from onnxseq.model.protos import walk
+from onnxseq.model.normalise import normalised_for_later
+from onnxseq.model.protos import nodes_outside_bodies, walk
 from onnxseq.packing.branches.conditions import BRANCHES, settle
 from onnxseq.packing.branches.fork import Fork, fork_of
 from onnxseq.packing.branches.join import joined
@@ -63,8 +63,7 @@ class Paths:
     def _forked(self, job: Job) -> tuple[onnx.ModelProto, Fork | None]:
         """The model without the Ifs that always go one way, and the next one to look into."""
         source = job.model
-        scopes = [source.graph, *(f for f in source.functions if not is_emitted(f))]
-        if all(node.op_type != "If" for scope in scopes for node in walk(scope.node)):
+        if all(node.op_type != "If" for node in nodes_outside_bodies(source)):
             return source, None
 
         def learn(strict: bool = True) -> Facts:

@@ -17,6 +17,7 @@ from onnxseq.checking.compare import Difference, worst
 from onnxseq.checking.precise import Precise, widened
 from onnxseq.checking.stops import Holding
 from onnxseq.errors import Error
+from onnxseq.model.nodes import kind
 from onnxseq.model.protos import walk
 from onnxseq.runtime.feeds import Feeds
 from onnxseq.runtime.gradient_io import METADATA_KEY, SUFFIX, GradientPorts
@@ -39,8 +40,7 @@ def forward_part(model: onnx.ModelProto, ports: GradientPorts) -> onnx.ModelProt
 def differenced(forward: onnx.ModelProto, ports: GradientPorts) -> onnx.ModelProto:
     """With each of `wrt` as an input or initializer, and no fused node, which takes no float64."""
     forward = with_weights_gathered(forward, ports.wrt)
-    kinds = ("::".join(filter(None, (n.domain, n.op_type))) for n in walk(forward.graph.node))
-    if not any(kind in FUSED for kind in kinds):
+    if not any(kind(node) in FUSED for node in walk(forward.graph.node)):
         return forward
     model = prepare(forward)
     spell_out_fused(model, model.graph)

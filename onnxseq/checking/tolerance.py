@@ -30,7 +30,7 @@ from onnxseq.analysis.rounding import quantises_by_batch, rounds_otherwise, step
 from onnxseq.checking.alone import compare_alone
 from onnxseq.checking.compare import TOLERANCE, Difference, compare
 from onnxseq.errors import Error
-from onnxseq.model.protos import all_graphs, all_nodes, walk
+from onnxseq.model.protos import all_graphs, all_nodes, copied, walk
 from onnxseq.model.weight_store import array_of, stored
 from onnxseq.runtime.feeds import Feeds
 from onnxseq.runtime.runner import Runner
@@ -133,8 +133,7 @@ class Tolerance:
 
     def _twin(self, op_type: str, sign: int) -> Runner:
         """The model, rounding a little differently."""
-        twin = onnx.ModelProto()
-        twin.CopyFrom(self._model)
+        twin = copied(self._model)
         for node in list(step_roundings(twin)):
             node.op_type = op_type
         if not self._rounds_steps:

@@ -25,6 +25,7 @@ from onnxseq.checking.stops import Holding, has_stops
 from onnxseq.checking.tolerance import Tolerance
 from onnxseq.errors import Error, InputError
 from onnxseq.model.editor import exposing
+from onnxseq.model.nodes import kind
 from onnxseq.model.reading import ModelSource
 from onnxseq.model.weight_store import WeightStore
 from onnxseq.runtime.backends import native
@@ -136,9 +137,7 @@ class Validator(Comparison):
             return None
         for name, node in producers.items():
             if compare(name, got[name], expected[name], self.tolerance.widest).problem:
-                return (
-                    f"{node.name or name} ({'::'.join(filter(None, (node.domain, node.op_type)))})"
-                )
+                return f"{node.name or name} ({kind(node)})"
         return "none, once every value is an output, so onnxruntime's optimisations are the cause"
 
     @cached_property
@@ -253,7 +252,7 @@ class Validator(Comparison):
     def _explain(self) -> None:
         notes = self.notes
         if borrowed := getattr(self.reference.engine, "borrowed", None):
-            names = ", ".join("::".join(filter(None, kind)) for kind in borrowed)
+            names = ", ".join("::".join(filter(None, pair)) for pair in borrowed)
             notes.append(f"no reference exists for {names}, so unoptimised onnxruntime stands in")
         if self.signature.mixes_batch:
             notes.append("the model combines a batch's sequences by design, so none is run alone")

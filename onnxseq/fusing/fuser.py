@@ -19,7 +19,8 @@ from onnxseq.fusing.rotations import emit_rotations, rotations
 from onnxseq.fusing.rows import Rows
 from onnxseq.model.editor import drop_unused, editing
 from onnxseq.model.finishing import finished, output_ranks
-from onnxseq.model.normalise import is_emitted, normalised
+from onnxseq.model.normalise import normalised
+from onnxseq.model.protos import foreign_scopes, is_emitted
 from onnxseq.ops.dense import Dense
 from onnxseq.runtime.feeds import Feeds
 
@@ -35,8 +36,8 @@ class Fused:
 
 
 def fuse_model(source: onnx.ModelProto, cases: Cases, sample: Feeds | None = None) -> Fused:
-    scopes = [source.graph, *(f for f in source.functions if not is_emitted(f))]
-    if not any(seed in n.op_type for scope in scopes for n in scope.node for seed in _SEEDS):
+    nodes = (node for scope in foreign_scopes(source) for node in scope.node)
+    if not any(seed in node.op_type for node in nodes for seed in _SEEDS):
         return Fused(source)
     try:
         model = normalised(source, keeps=is_emitted)

@@ -10,7 +10,7 @@ import onnx_ir as ir
 from onnxseq.analysis.algebra import product
 from onnxseq.fusing.rewrite import IS_NEW
 from onnxseq.fusing.rows import Rows, shape_with
-from onnxseq.graph.building import FLOAT, INT64, Op, count_to, dims, shaped, size
+from onnxseq.graph.building import FLOAT, INT64, Op, count_to, dims, size, typed
 from onnxseq.graph.definition import Operator
 from onnxseq.graph.emit import emit
 from onnxseq.model.editor import copy_of, name_after
@@ -55,15 +55,15 @@ class Pick:
         numbers = self._row_numbers(op)
         if kind(self.node) in ("Gather", "Slice"):
             [chosen] = copy_of(op, self.node, [numbers, *self.node.inputs[1:]])
-            picked = self._picked(op, _typed(op.Reshape(chosen, [-1]), INT64, None))[source]
+            picked = self._picked(op, typed(op.Reshape(chosen, [-1]), INT64, None))[source]
             shape = shape_with(op, chosen, self.rows.width(source))
             result = op.Reshape(picked, shape, allowzero=1)
         else:  # An empty sequence has no last row, and Pool gives it 0.
             lengths = self.facts.view(op, operands(self.node, 2)[1])
-            from_one = _typed(op.Add(op.Reshape(numbers, [-1]), 1), INT64, None)
+            from_one = typed(op.Add(op.Reshape(numbers, [-1]), 1), INT64, None)
             ends = emit(op, _LAST, from_one, lengths)
             steps = op.Sub(op.Gather(ends, op.Squeeze(op.NonZero(ends), [0])), 1)
-            picked = self._picked(op, _typed(steps, INT64, None))[source]
+            picked = self._picked(op, typed(steps, INT64, None))[source]
             result = emit(op, _LAST, picked, op.Min(lengths, 1))
         self.facts.replace(op, y, result)
 
@@ -147,7 +147,7 @@ class Pick:
 
     def _flat(self, op: Op, x: ir.Value, like: ir.Value) -> ir.Value:
         width = self.rows.width(like)
-        return _typed(op.Reshape(x, [-1, width]), FLOAT, None, width)
+        return typed(op.Reshape(x, [-1, width]), FLOAT, None, width)
 
 
 def _attention_at(
@@ -160,11 +160,6 @@ def _attention_at(
         given = Operands(*inputs)
     by_query = {name: getattr(given, name) for name in ("owners", "query_positions", "ranges")}
     cut = {
-        n: _typed(op.Gather(x, steps), INT64, None, *dims(x)[1:]) for n, x in by_query.items() if x
+        n: typed(op.Gather(x, steps), INT64, None, *dims(x)[1:]) for n, x in by_query.items() if x
     }
     return emit(op, attention, *given._replace(**cut))
-
-
-def _typed(x: ir.Value, dtype: ir.DataType, *shape: Any) -> ir.Value:
-    x.dtype = dtype
-    return shaped(x, shape)

@@ -11,7 +11,7 @@ import onnx_ir as ir
 
 from onnxseq.analysis.algebra import fixed
 from onnxseq.fusing.rows import Rows
-from onnxseq.graph.building import FLOAT, INT64, Op, constant, shaped
+from onnxseq.graph.building import FLOAT, INT64, Op, constant, typed
 from onnxseq.graph.emit import emit
 from onnxseq.model.editor import name_after
 from onnxseq.model.nodes import RESHAPES, attribute, kind, operands
@@ -73,8 +73,7 @@ def emit_rotations(op: Op, found: Sequence[Rotation], rows: Rows) -> None:
 
     def flat(value: ir.Value, *sizes: int) -> ir.Value:
         y = op.Reshape(facts.current(value), [-1, *sizes])
-        y.dtype = FLOAT
-        return shaped(y, [None, *sizes])
+        return typed(y, FLOAT, None, *sizes)
 
     @functools.cache
     def built(table: Table, leading: int) -> ir.Value:
@@ -82,8 +81,7 @@ def emit_rotations(op: Op, found: Sequence[Rotation], rows: Rows) -> None:
         if table.columns != tuple(range(width)):
             y = op.Gather(y, constant(op, table.columns, INT64), axis=1)
         y = y if set(table.signs) == {1} else op.Mul(y, constant(op, table.signs, FLOAT))
-        y.dtype = FLOAT
-        return shaped(y, [None, len(table.columns)])
+        return typed(y, FLOAT, None, len(table.columns))
 
     for x, y, interleaved, tables in found:
         heads = flat(x, int(rows.leading(x)[-1]), rows.width(x))

@@ -40,6 +40,12 @@ def shaped(value: ir.Value, shape: Iterable[Dim | str | None]) -> ir.Value:
     return value
 
 
+def typed(value: ir.Value, dtype: ir.DataType, *shape: Dim | str | None) -> ir.Value:
+    """The same, with its type."""
+    value.dtype = dtype
+    return shaped(value, shape)
+
+
 def constant(op: Op, data: Any, dtype: ir.DataType | None = None) -> ir.Value:
     return op.Constant(value=ir.tensor(np.asarray(data, dtype.numpy() if dtype else None)))
 

@@ -15,6 +15,7 @@ from onnxseq.graph.building import OPSET, Op
 from onnxseq.graph.checks import failed_check
 from onnxseq.graph.emit import attach_bodies, is_literal, new_builder
 from onnxseq.model.nodes import is_used
+from onnxseq.model.protos import copied
 from onnxseq.model.weight_store import store_weights
 
 
@@ -149,8 +150,7 @@ def exposing(model: onnx.ModelProto | ir.Model, names: Iterable[str]) -> onnx.Mo
         store_weights(model)
         exposed = ir.to_proto(model)
     else:
-        exposed = onnx.ModelProto()
-        exposed.CopyFrom(model)
+        exposed = copied(model)
     graph = exposed.graph
     declared = {info.name: info for info in graph.value_info}
     listed = {output.name for output in graph.output}

@@ -12,8 +12,7 @@ from onnx_ir.traversal import RecursiveGraphIterator
 from onnxseq.graph.building import FLOAT
 from onnxseq.model.editor import editing, hand_out
 from onnxseq.model.nodes import RESHAPES, attribute, kind
-from onnxseq.model.normalise import is_emitted
-from onnxseq.model.protos import all_graphs, walk
+from onnxseq.model.protos import all_graphs, is_emitted, nodes_outside_bodies
 from onnxseq.model.weight_store import array_of
 
 HALF = ir.DataType.FLOAT16
@@ -28,8 +27,7 @@ def computes_in_half(model: onnx.ModelProto) -> bool:
     """Not if it only stores, moves and casts float16, which is exact."""
     halves = {t.name for g in all_graphs(model) for t in g.initializer if t.data_type == HALF}
     halves |= {x.name for x in model.graph.input if x.type.tensor_type.elem_type == HALF}
-    scopes = [model.graph, *(f for f in model.functions if not is_emitted(f))]
-    for node in (node for scope in scopes for node in walk(scope.node)):
+    for node in nodes_outside_bodies(model):
         if any(a.t.data_type == HALF or (a.name == "to" and a.i == HALF) for a in node.attribute):
             halves.update(node.output)
         elif node.op_type not in ("Cast", "Shape", "Size") and halves.intersection(node.input):

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable
 from typing import Any
 
+import onnx
 import onnx_ir as ir
 
 #: In the metadata of a scalar initializer: it is a weight, where most scalars are settings.
@@ -41,7 +42,7 @@ REDUCTIONS = {
 RESHAPES = {"Flatten", "Identity", "Reshape", "Squeeze", "Unsqueeze"}
 
 
-def kind(node: ir.Node | None) -> str:
+def kind(node: ir.Node | onnx.NodeProto | None) -> str:
     """`MatMul`, or `com.microsoft::Gelu`."""
     if node is None:
         return ""
@@ -86,14 +87,17 @@ def is_used(value: ir.Value) -> bool:
     return bool(value.uses()) or value.is_graph_output()
 
 
-def ancestors(values: Iterable[ir.Value]) -> set[ir.Node]:
-    """The nodes that compute `values`, up to and including those that only read a shape."""
+def ancestors(values: Iterable[ir.Value], *, past_shapes: bool = False) -> set[ir.Node]:
+    """The nodes that compute `values`, up to and including those that only read a shape.
+
+    With `past_shapes`, every node that must run for them.
+    """
     found, pending = set(), list(values)
     while pending:
         node = pending.pop().producer()
         if node is not None and node not in found:
             found.add(node)
-            pending += [] if kind(node) == "Shape" else needed(node)
+            pending += needed(node) if past_shapes or kind(node) != "Shape" else []
     return found
 
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Callable
 
 import onnx
@@ -15,7 +14,7 @@ from onnxseq.graph.building import IR_VERSION, OPSET
 from onnxseq.model.editor import copy_of, editing, replace
 from onnxseq.model.nodes import attribute, describe, kind
 from onnxseq.model.opset import at_our_opset
-from onnxseq.model.protos import opsets_of
+from onnxseq.model.protos import is_emitted, opsets_of
 from onnxseq.model.unsigned import make_unsigned
 from onnxseq.ops.rnn.standard import CELLS
 
@@ -61,12 +60,6 @@ def normalised_for_later(source: onnx.ModelProto) -> ir.Model:
     for node in RecursiveGraphIterator(model.graph):
         node.name = node.name or node.outputs[0].name
     return model
-
-
-def is_emitted(function: onnx.FunctionProto | onnx.NodeProto | ir.Function) -> bool:
-    """Whether `emit` wrote it: ours, or a user's, whose definition need not be loaded now."""
-    is_hashed = re.fullmatch("[0-9a-f]{12}", function.overload) is not None
-    return is_hashed or function.domain.startswith("onnxseq.")
 
 
 def _scale_by_channel(model: ir.Model, node: ir.Node) -> None:

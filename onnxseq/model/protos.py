@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterable, Iterator
 
 import onnx
+import onnx_ir as ir
 from google.protobuf.message import EncodeError
 
 from onnxseq.errors import Error
@@ -24,6 +26,21 @@ def walk(nodes: Iterable[onnx.NodeProto]) -> Iterator[onnx.NodeProto]:
 def all_nodes(model: onnx.ModelProto) -> Iterator[onnx.NodeProto]:
     for scope in (model.graph, *model.functions, *_graphs_in(_defaults(model))):
         yield from walk(scope.node)
+
+
+def is_emitted(function: onnx.FunctionProto | onnx.NodeProto | ir.Function) -> bool:
+    """Whether `emit` wrote it: ours, or a user's, whose definition need not be loaded now."""
+    is_hashed = re.fullmatch("[0-9a-f]{12}", function.overload) is not None
+    return is_hashed or function.domain.startswith("onnxseq.")
+
+
+def foreign_scopes(model: onnx.ModelProto) -> list[onnx.GraphProto | onnx.FunctionProto]:
+    """The graph, and other people's functions, which the normaliser inlines."""
+    return [model.graph, *(f for f in model.functions if not is_emitted(f))]
+
+
+def nodes_outside_bodies(model: onnx.ModelProto) -> Iterator[onnx.NodeProto]:
+    return (node for scope in foreign_scopes(model) for node in walk(scope.node))
 
 
 def all_graphs(model: onnx.ModelProto) -> Iterator[onnx.GraphProto]:

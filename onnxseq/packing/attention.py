@@ -11,7 +11,7 @@ import onnx_ir as ir
 
 from onnxseq.analysis.algebra import Size, fixed
 from onnxseq.analysis.layout import BATCH, Axis, Layout, features
-from onnxseq.graph.building import FLOAT, INT64, Op, constant, shaped, size
+from onnxseq.graph.building import FLOAT, INT64, Op, constant, shaped, size, typed
 from onnxseq.graph.emit import emit
 from onnxseq.model.editor import hand_out
 from onnxseq.model.nodes import operands
@@ -155,8 +155,7 @@ class AttentionBuilder:
         rows = op.Mul(frame.owners, op.Add(masks.sizes["K"], 1))
         places = op.Concat(*(op.Unsqueeze(op.Add(rows, x), [1]) for x in (first, end)), axis=1)
         ranges = op.Gather(op.Reshape(counts_before(op, op.Cast(kept, to=INT64)), [-1]), places)
-        ranges.dtype = INT64
-        return shaped(ranges, [frame.symbol, 2])
+        return typed(ranges, INT64, frame.symbol, 2)
 
     def _new_open_keys(
         self, grid: Grid, gate: Gate, owners: ir.Value, positions: ir.Value
@@ -193,8 +192,7 @@ class AttentionBuilder:
         rows = arranged(op, x, layout, {"B": 1, "N": count}, ("N", ""))
         rows = self._scaled(rows, term.scale)
         rows = rows if own == width else op.Tile(rows, [1, found.heads])
-        rows.dtype = FLOAT
-        return shaped(rows, [fixed(term.rows), width])
+        return typed(rows, FLOAT, fixed(term.rows), width)
 
     def _of_biases(self, found: FoundAttention, term: Relative) -> ir.Value | None:
         """`float32[heads, rows]`: what the biases of the queries add to a score, for each row."""
@@ -227,8 +225,7 @@ class AttentionBuilder:
             else:
                 sides.append(op.Add(rows, self.positions.measure(offset)))
         buckets = op.Concat(*sides, axis=0)
-        buckets.dtype = INT64
-        return shaped(buckets, [2, None])
+        return typed(buckets, INT64, 2, None)
 
 
 def _sum(op: Op, x: ir.Value, other: ir.Value | None) -> ir.Value:

@@ -22,7 +22,7 @@ _KINDS = (
 
 
 def has_contrib(model: onnx.ModelProto) -> bool:
-    return any(f"{node.domain}::{node.op_type}" in _KINDS for node in model.graph.node)
+    return any(kind(node) in _KINDS for node in model.graph.node)
 
 
 def spell_out(model: ir.Model, learn: Callable[[], Facts]) -> None:

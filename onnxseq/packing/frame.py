@@ -17,6 +17,7 @@ from onnxseq.graph.building import (
     rank,
     shaped,
     take_or_zero,
+    typed,
     vector,
 )
 from onnxseq.graph.segments import invert
@@ -187,5 +188,4 @@ def _symbols_first(parts: Sequence[str | int]) -> list[int]:
 
 
 def integers(x: ir.Value, *shape: int | str | None) -> ir.Value:
-    x.dtype, x.shape = INT64, ir.Shape(shape)
-    return x
+    return typed(x, INT64, *shape)

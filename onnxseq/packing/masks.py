@@ -12,7 +12,17 @@ import onnx_ir as ir
 from onnxseq.analysis.dataflow import SHUT
 from onnxseq.analysis.facts import Facts
 from onnxseq.graph import checks
-from onnxseq.graph.building import BOOL, FLOAT, INT64, Op, constant, count_to, full, shaped, vector
+from onnxseq.graph.building import (
+    BOOL,
+    FLOAT,
+    INT64,
+    Op,
+    constant,
+    count_to,
+    full,
+    typed,
+    vector,
+)
 from onnxseq.model.editor import copy_of
 from onnxseq.model.nodes import kind
 from onnxseq.ops.attention.body import LOWEST
@@ -112,8 +122,7 @@ class Masks:
 
     def _spread(self, flags: ir.Value, axis: str) -> ir.Value:
         y = self.op.Expand(flags, vector(self.op, self.sizes["B"], self.sizes[axis]))
-        y.dtype = BOOL
-        return shaped(y, [None, None])
+        return typed(y, BOOL, None, None)
 
     def _bias(self, steps: tuple[Step, ...]) -> ir.Value | None:
         if not steps:
@@ -135,8 +144,7 @@ class Masks:
         axes = frozenset().union(*(step.axes for step in steps))
         if "K" not in axes:
             y = op.Expand(y, vector(op, 1, 1, 1, self.sizes["K"]))
-        y.dtype = FLOAT
-        return shaped(y, [*(None if axis in axes else 1 for axis in "BHQ"), None])
+        return typed(y, FLOAT, *(None if axis in axes else 1 for axis in "BHQ"), None)
 
     def _added(self, step: Step) -> ir.Value:
         y = self.value(step.formula)
@@ -147,8 +155,7 @@ class Masks:
         if not steps:
             return None
         y = self.op.Squeeze(functools.reduce(self.op.Add, map(self._added, steps)), [0, 2])
-        y.dtype = FLOAT
-        return shaped(y, [None, None])
+        return typed(y, FLOAT, None, None)
 
     def _flags(self, gate: Gate) -> ir.Value:
         op, flags = self.op, list(map(self._flag, gate.flags))

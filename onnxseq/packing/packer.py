@@ -23,8 +23,8 @@ from onnxseq.graph.definition import find
 from onnxseq.model.editor import drop_unused, editing, take_over
 from onnxseq.model.finishing import STEPS_SYMBOL, finished, output_ranks
 from onnxseq.model.nodes import RESHAPES, describe, kind, operands
-from onnxseq.model.normalise import is_emitted, normalised
-from onnxseq.model.protos import walk
+from onnxseq.model.normalise import normalised
+from onnxseq.model.protos import is_emitted, nodes_outside_bodies
 from onnxseq.ops.dense import Block
 from onnxseq.packing.attention import Keys
 from onnxseq.packing.match import fused_attention, quantised_scores, recurrent, spelled_attention
@@ -73,8 +73,7 @@ class Packed:
 
 def pack_model(source: onnx.ModelProto, cases: Cases, sample: Feeds | None = None) -> Packed:
     result = Packed(source)
-    scopes = [source.graph, *(f for f in source.functions if not is_emitted(f))]
-    nodes = [node for scope in scopes for node in walk(scope.node)]
+    nodes = list(nodes_outside_bodies(source))
     foreign = {node.op_type for node in nodes if not is_emitted(node)}
     unpads = any(node.op_type == recurrent.UNPADDING for node in nodes)
     if foreign & _OP_TYPES or (unpads and foreign.intersection(FILTERS)):

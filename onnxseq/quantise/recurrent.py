@@ -10,7 +10,7 @@ import onnx
 import onnx_ir as ir
 
 from onnxseq.errors import CheckFailed, Left
-from onnxseq.graph.building import FLOAT, INT64, Op, shaped
+from onnxseq.graph.building import FLOAT, INT64, Op, typed
 from onnxseq.graph.emit import emit
 from onnxseq.model.constants import computed_weights
 from onnxseq.model.editor import editing, take_over
@@ -84,9 +84,8 @@ def _replace(
         """A stored model need not declare the types of its inner values."""
         if value is None or (value.dtype and value.shape is not None and value not in arrays):
             return value
-        typed = op.Identity(value)
-        typed.dtype = dtype
-        return shaped(typed, arrays[value].shape if value in arrays else shape)
+        sizes = arrays[value].shape if value in arrays else shape
+        return typed(op.Identity(value), dtype, *sizes)
 
     (W8, W_scale), (R8, R_scale) = stored[W], stored[R]
     options = {name: value for name, value in operator.attributes().items() if name != "save"}

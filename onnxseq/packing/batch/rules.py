@@ -16,6 +16,7 @@ from onnxseq.errors import Left
 from onnxseq.graph.building import INT64, TO_THE_END, constant, full, size, vector
 from onnxseq.model.editor import copy_of, name_after
 from onnxseq.model.nodes import ELEMENTWISE, REDUCTIONS, attribute, kind, microsoft, operands
+from onnxseq.model.rule_table import RuleTable
 from onnxseq.ops.rnn.standard import CELLS
 from onnxseq.packing.batch.stack import Stacks
 
@@ -93,21 +94,14 @@ class Site:
 
 
 Rule = Callable[[Site], None]
-_rules: dict[str, Rule] = {}
+_rules = RuleTable[Rule]()
+_rule = _rules.rule
 
 
 def stack_results(node: ir.Node, stacks: Stacks) -> None:
     if kind(node) not in _rules or any(x and stacks.facts.shape(x) is None for x in node.inputs):
         raise Left("is not known to treat each row by itself")
     _rules[kind(node)](Site(node, stacks))
-
-
-def _rule(*kinds: str) -> Callable[[Rule], Rule]:
-    def register(rule: Rule) -> Rule:
-        _rules.update(dict.fromkeys(kinds, rule))
-        return rule
-
-    return register
 
 
 @_rule("Shape", "Size")

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Sequence
 
 import onnx_ir as ir
 from onnx_ir.passes import common as passes
@@ -32,16 +32,6 @@ def ifs_of(graph: ir.Graph) -> list[ir.Node]:
 
 def condition_of(node: ir.Node) -> ir.Value:
     return behind(operands(node, 1)[0], "Identity")
-
-
-def lineage(values: Iterable[ir.Value]) -> set[ir.Node]:
-    """Every node that must run for `values`."""
-    found, pending = set(), list(values)
-    while pending:
-        if (node := pending.pop().producer()) is not None and node not in found:
-            found.add(node)
-            pending += needed(node)
-    return found
 
 
 def may_change_rank(node: ir.Node, facts: Facts) -> bool:
@@ -133,7 +123,7 @@ def _verdict(condition: ir.Value, facts: Facts) -> bool | None:
 
 
 def _has_steady_ranks(value: ir.Value, facts: Facts) -> bool:
-    nodes = lineage([value])
+    nodes = ancestors([value], past_shapes=True)
     inputs = (x for node in nodes for x in node.inputs if x is not None and x.is_graph_input())
     is_declared = all(x.shape is not None for x in inputs)
     return is_declared and not any(may_change_rank(node, facts) for node in nodes)

@@ -21,9 +21,9 @@ from onnxseq.analysis.facts import Facts
 from onnxseq.errors import Error
 from onnxseq.model.editor import drop_unused
 from onnxseq.model.finishing import finished
-from onnxseq.model.nodes import attribute, describe, needed
+from onnxseq.model.nodes import ancestors, attribute, describe, needed
 from onnxseq.packing.branches import conditions
-from onnxseq.packing.branches.conditions import BRANCHES, condition_of, lineage
+from onnxseq.packing.branches.conditions import BRANCHES, condition_of
 
 _WITH_STEPS = ("LSTM", "GRU", "RNN", "Attention", "Softmax")
 _WORK = (*_WITH_STEPS[:-1], "MatMul", "Gemm", "Dense", "FeedForward", "Projections")
@@ -88,7 +88,7 @@ def _computed_for(node: ir.Node, facts: Facts) -> dict[str, tuple[ir.DataType | 
         for x in node.graph.inputs
         for size, declared in zip(facts.shape(x) or (), x.shape or (), strict=False)
     }
-    head, after = lineage([condition_of(node)]), set[ir.Value]()
+    head, after = ancestors([condition_of(node)], past_shapes=True), set[ir.Value]()
     for own in (own for own in node.graph if own in head):
         if _is_work(own) or (own.op_type != "Shape" and after.intersection(needed(own))):
             after.update(own.outputs)
@@ -110,7 +110,7 @@ def _holds_work(node: ir.Node) -> bool:
 
 
 def _needs_work(node: ir.Node) -> bool:
-    return any(map(_is_work, lineage([condition_of(node)])))
+    return any(map(_is_work, ancestors([condition_of(node)], past_shapes=True)))
 
 
 def _hides_steps(node: ir.Node, facts: Callable[[], Facts]) -> bool:

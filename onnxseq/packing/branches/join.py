@@ -13,8 +13,9 @@ from onnx_ir.passes.common import RemoveUnusedNodesPass
 from onnx_ir.traversal import RecursiveGraphIterator
 
 from onnxseq.model.finishing import finished
+from onnxseq.model.nodes import ancestors, subgraphs
 from onnxseq.model.weight_store import array_of
-from onnxseq.packing.branches.conditions import BRANCHES, lineage
+from onnxseq.packing.branches.conditions import BRANCHES
 from onnxseq.packing.branches.fork import Fork
 
 ByName = Mapping[str | None, ir.Value]
@@ -26,7 +27,7 @@ def joined(
 ) -> onnx.ModelProto:
     """One If, which gives every output but those that come before it. It uses up `fork`."""
     model, graph = fork.head, fork.head.graph
-    head = lineage([fork.condition])
+    head = ancestors([fork.condition], past_shapes=True)
     known = {x.name: x for x in (*graph.inputs, *(y for node in head for y in node.outputs))}
     results = {
         y.name: ir.Value(name=y.name, type=y.type) for y in graph.outputs if y.name not in known
@@ -51,8 +52,7 @@ def joined(
 
 
 def _inside(node: ir.Node) -> list[ir.Node]:
-    graphs = (a.value for a in node.attributes.values() if a.type == ir.AttributeType.GRAPH)
-    return [inner for graph in graphs for inner in RecursiveGraphIterator(graph)]
+    return [inner for graph in subgraphs(node) for inner in RecursiveGraphIterator(graph)]
 
 
 def _as_branch(path: ir.Model, model: ir.Model, known: ByName, results: ByName) -> ir.Graph:

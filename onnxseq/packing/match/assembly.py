@@ -11,7 +11,7 @@ from onnxseq.analysis.facts import Facts
 from onnxseq.analysis.layout import Axis, Layout, renamed
 from onnxseq.errors import Left
 from onnxseq.model.nodes import attribute, kind, operands
-from onnxseq.packing.match.attention import Cache, FoundAttention
+from onnxseq.packing.match.attention import UNLIKE, Cache, FoundAttention
 from onnxseq.packing.match.formulas import Grid
 from onnxseq.packing.match.masking import Term, masking_of
 from onnxseq.packing.match.operands import Operand
@@ -41,7 +41,7 @@ class Assembly:
     ) -> FoundAttention:
         q, k, v = qkv
         if k.width != v.width or k.width % head_size or q.width % k.width:
-            raise Left("its queries, keys and values differ in shape")
+            raise Left(UNLIKE)
         heads = q.width // head_size
         reads = [(x.value, renamed(renamed(x.layout, "Q", "T"), "K", "T")) for x in qkv]
         own = 3 if caches or self._is_one_batch(qkv, grid, terms) else 1

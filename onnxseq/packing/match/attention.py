@@ -22,6 +22,8 @@ from onnxseq.packing.match.masking import Masking, Term
 from onnxseq.packing.match.operands import Scale
 from onnxseq.packing.match.packable import Packable
 
+UNLIKE = "its queries, keys and values differ in shape"
+
 Read = tuple[ir.Value, Layout]
 
 

@@ -9,11 +9,9 @@ from onnxseq.analysis.facts import Facts
 from onnxseq.analysis.layout import Axis, Layout, Sizes, factors
 from onnxseq.errors import Left
 from onnxseq.model.nodes import operands
-from onnxseq.packing.match.attention import fixed_size
+from onnxseq.packing.match.attention import UNLIKE, fixed_size
 from onnxseq.packing.match.operands import Operand, traced
 from onnxseq.packing.match.scores import Product, letters_of
-
-UNLIKE = "its queries, keys and values differ in shape"
 
 
 def sides_of(

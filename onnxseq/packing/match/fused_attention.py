@@ -17,7 +17,14 @@ from onnxseq.graph.building import BOOL, FLOAT
 from onnxseq.model.nodes import attribute, is_used, kind, microsoft, operands
 from onnxseq.ops.attention.body import LOWEST
 from onnxseq.packing.match.assembly import Assembly
-from onnxseq.packing.match.attention import Cache, FoundAttention, StaysPadded, fixed_size, term_of
+from onnxseq.packing.match.attention import (
+    UNLIKE,
+    Cache,
+    FoundAttention,
+    StaysPadded,
+    fixed_size,
+    term_of,
+)
 from onnxseq.packing.match.formulas import Grid
 from onnxseq.packing.match.gates import Gate
 from onnxseq.packing.match.masking import Masking, Term
@@ -33,7 +40,6 @@ _READ = ("scale", "num_heads", "q_num_heads", "kv_num_heads", "mask_filter_value
 _WINDOW = ("is_causal", "unidirectional", "left_window_size", "right_window_size")
 _ONLY_WITH_OTHERS = ("qk_matmul_output_mode", "past_present_share_buffer", "rotary_embedding_dim")
 _NEUTRAL = {"do_rotary": 0, "softmax_precision": FLOAT}
-_UNLIKE = "its queries, keys and values differ in shape"
 _KEYS = (BATCH, Axis("K"))
 
 
@@ -79,7 +85,7 @@ def _multi_head(node: ir.Node, assembly: Assembly) -> FoundAttention:
     facts, (*qkv, bias, mask, added, past_keys, past_values) = assembly.facts, operands(node, 8)
     ranks = [len(facts.shape(x) or ()) for x in qkv]
     if any(node.inputs[8:]) or ranks not in ([3, 3, 3], [3, 4, 4]) or (bias and 4 in ranks):
-        raise Left(_UNLIKE)
+        raise Left(UNLIKE)
     heads = attribute(node, "num_heads")
     parts = _Parts(
         node, assembly, qkv, (past_keys, past_values), heads, added, mask, is_last=not bias
@@ -188,7 +194,7 @@ class _Parts:
 
     def found(self, scale: float | None, **parts: Any) -> FoundAttention:
         if self.qkv[0].width != math.prod(axis.size for axis in self.result):
-            raise Left(_UNLIKE)
+            raise Left(UNLIKE)
         parts["scale"] = Scale(self.head_size**-0.5 if scale is None else scale)
         given = (self.qkv, self.result, self.grid, self.head_size, self.terms, self.caches)
         return self.assembly.attention(self.node, *given, **parts)

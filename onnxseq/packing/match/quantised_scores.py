@@ -19,7 +19,7 @@ from onnxseq.analysis.layout import BATCH, STEPS, Axis, Layout
 from onnxseq.errors import Left
 from onnxseq.model.nodes import attribute, behind, kind, microsoft, operands
 from onnxseq.packing.match.assembly import Assembly
-from onnxseq.packing.match.attention import StaysPadded, fixed_size, term_of
+from onnxseq.packing.match.attention import UNLIKE, StaysPadded, fixed_size, term_of
 from onnxseq.packing.match.formulas import Grid
 from onnxseq.packing.match.masking import Term, masking_of
 from onnxseq.packing.match.operands import Scale
@@ -59,7 +59,7 @@ def find(softmax: ir.Node, assembly: Assembly) -> StaysPadded | None:
     heads, width, mixed = (fixed_size(n) for n in (shape[1], facts.dims(q)[-1], facts.dims(v)[-1]))
     expected = [[*shape[:3], width], [*shape[:2], width, shape[3]], [*shape[:3], mixed]]
     if [facts.dims(x) for x in (q, k, v)] != expected:
-        raise Left("its queries, keys and values differ in shape")
+        raise Left(UNLIKE)
     # onnxruntime multiplies integers only where the product has its quantisers beside it.
     (reader, *others) = last.outputs[0].consumers() or [last]
     if not others and not last.outputs[0].is_graph_output() and _is_in_bytes(reader, facts):

@@ -34,6 +34,7 @@ from onnxseq.model.nodes import (
     microsoft,
     operands,
 )
+from onnxseq.model.rule_table import RuleTable
 from onnxseq.model.windows import Window
 from onnxseq.packing.match.packable import Copy, Cut, Packable, Pointwise, Rotation, Scaling, View
 from onnxseq.packing.match.slides import filter_windows
@@ -76,7 +77,8 @@ class Site:
 
 
 Rule = Callable[[Site], Packable | None]
-_rules: dict[str, Rule] = {}
+_rules = RuleTable[Rule]()
+_rule = _rules.rule
 
 
 def packable(
@@ -125,14 +127,6 @@ def _as_runs(found: Packable, facts: Facts) -> Cut | None:
         own = range(count)[start : int(last.item()) if last is not None else start % count + 1]
         runs = [whole[own.start * stride : own.stop * stride]] * (-count <= start < count)
     return Cut(node, found.reads, found.layouts, runs) if runs and len(whole) > count else None
-
-
-def _rule(*kinds: str) -> Callable[[Rule], Rule]:
-    def register(rule: Rule) -> Rule:
-        _rules.update(dict.fromkeys(kinds, rule))
-        return rule
-
-    return register
 
 
 @_rule(*ELEMENTWISE)

@@ -17,8 +17,8 @@ from onnxseq.graph.building import FLOAT
 from onnxseq.model.for_training import idle_ratio
 from onnxseq.model.nodes import RESHAPES, attribute, kind, operands
 from onnxseq.packing.match.assembly import Assembly
-from onnxseq.packing.match.attention import FoundAttention
-from onnxseq.packing.match.factors import UNLIKE, by_letters, sides_of
+from onnxseq.packing.match.attention import UNLIKE, FoundAttention
+from onnxseq.packing.match.factors import by_letters, sides_of
 from onnxseq.packing.match.formulas import Grid
 from onnxseq.packing.match.operands import Operand, passes_on, traced
 from onnxseq.packing.match.position_terms import UNKNOWN_TERM, PositionTerms, is_of_positions
