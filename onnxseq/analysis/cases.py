@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -10,7 +11,7 @@ import numpy as np
 import onnx
 
 from onnxseq.analysis.dataflow import Dataflow
-from onnxseq.analysis.inputs import generate, remasked, sentence_lengths, with_past
+from onnxseq.analysis.inputs import CannotGenerate, generate, remasked, sentence_lengths, with_past
 from onnxseq.analysis.roles import fixed_batch, roles_of
 from onnxseq.model.protos import metadata_of, walk
 from onnxseq.model.signature import METADATA_KEY, Signature
@@ -32,6 +33,20 @@ class Case:
     instead: Case | None = None  # to try if the model does not
 
 
+def as_given(sample: Feeds | None, *, generated: bool) -> list[Case]:
+    return [] if sample is None else [Case("given inputs", sample, generated)]
+
+
+def with_generated(given: Sequence[Case], generate: Callable[[], Sequence[Case]]) -> list[Case]:
+    """Where no input can be made up, the given ones have to do."""
+    try:
+        return [*given, *generate()]
+    except CannotGenerate:
+        if not given:
+            raise
+        return list(given)
+
+
 class Cases:
     def __init__(self, model: onnx.ModelProto) -> None:
         self._model, self.signature = model, Signature.of(model)
@@ -50,7 +65,7 @@ class Cases:
     def sentences(self, count: int, seed: int = 0) -> Feeds:
         return self.batch(sentence_lengths(self.signature, count, seed), seed)
 
-    def usual(self) -> list[Case]:
+    def usual(self, *, one_very_long: bool = True) -> list[Case]:
         """The shapes that tend to expose faults."""
         least = self._least
         batches = {
@@ -62,19 +77,43 @@ class Cases:
         }
         if self.signature.built_here:
             batches |= {"only empty sequences": [0, 0], "empty batch": []}
-        named = list(batches.items())[: None if self._is_resizable else 1]
-        cases = [Case(name, self.batch(n, seed), True) for seed, (name, n) in enumerate(named)]
+        (name, lengths), *others = batches.items()
+        cases = [Case(name, self.batch(lengths), True)]
+        for seed, (name, lengths) in enumerate(others if self._is_resizable else (), 1):
+            if one_very_long or name != "one very long":
+                cases += filter(None, [self._one_of({name: lengths}, seed)])
         if self.signature.built_here or not self._is_resizable:
             return cases
         other = self._one_of({"short ones": [5, 2, 8], "long ones": [480, 640]})
         return [Case(cases[0].name, cases[0].feeds, True, other), *cases[1:]]
 
-    def for_rewrites(self, limits: Collection[int] = ()) -> list[Case]:
-        """The usual ones, and those on which a rewrite of a padded model tends to go wrong.
+    def for_rewrites(self, given: Sequence[Case] = (), limits: Collection[int] = ()) -> list[Case]:
+        """The given and the usual ones, and those on which a rewrite tends to go wrong.
 
         They lie on both sides of `limits`, and of each size that the graph compares with.
         """
-        cases = [case for case in self.usual() if case.name != "one very long"]
+        return with_generated(given, lambda: self._for_rewrites(limits))
+
+    def probes(self, sample: Feeds | None = None) -> Iterator[Feeds]:
+        """Batches to learn a model's values from, until it takes one."""
+        try:
+            yield from self._generated_probes(sample)
+        except CannotGenerate:
+            if sample is None:
+                raise
+        yield from filter(None, [sample])
+
+    @cached_property
+    def _is_resizable(self) -> bool:
+        return any(role.batch_axis is not None or role.time_axes() for role in self.roles)
+
+    @property
+    def _least(self) -> int:
+        """Other people's models often shrink their time axis, and need some of it to start with."""
+        return self.signature.ample_sizes.get("steps", 0) if self.signature.built_here else 32
+
+    def _for_rewrites(self, limits: Collection[int]) -> list[Case]:
+        cases = self.usual(one_very_long=False)
         first = cases[0].feeds
         if any(role.padding is not None for role in self.roles):
             for how in ("left padding", "holes", "an empty row", "a soft mask"):
@@ -90,34 +129,25 @@ class Cases:
             return cases
         found = sorted(n for n in {*limits, *self._flow.thresholds()} if 2 < n < LONGEST_CHECKED)
         sides = sorted({n + more for n in found[-_MOST_THRESHOLDS:] for more in (0, 1)})
-        cases += [self._one_of({f"{n} steps": [n, 2]}) for n in sides]
+        longer = [self._one_of({f"{n} steps": [n, 2]}) for n in sides]
         longest = [n for n in (LONGEST_CHECKED, 512, 200) if n >= max(sides, default=0)]
-        return [*cases, self._one_of({f"{n} steps": [n, self._least + 1] for n in longest})]
+        longer.append(self._one_of({f"{n} steps": [n, self._least + 1] for n in longest}))
+        return [*cases, *filter(None, longer)]
 
-    def probes(self, sample: Feeds | None = None) -> Iterator[Feeds]:
-        """Batches to learn a model's values from, until it takes one."""
+    def _generated_probes(self, sample: Feeds | None) -> Iterator[Feeds]:
         for lengths in ([5, 53, 18], [5, 13, 8], [211, 480, 300]):
             yield from filter(None, [with_past(self.roles, batch := self.batch(lengths), _PAST)])
             yield batch
         if sample is not None:  # For inputs, such as a state or a setting, that cannot be made up.
             fixed = (r.port.name for r in self.roles if r.batch_axis is None and not r.time_axes())
             yield self.batch([5, 53, 18]) | {name: sample[name] for name in fixed}
-            yield sample
 
-    @cached_property
-    def _is_resizable(self) -> bool:
-        return any(role.batch_axis is not None or role.time_axes() for role in self.roles)
-
-    @property
-    def _least(self) -> int:
-        """Other people's models often shrink their time axis, and need some of it to start with."""
-        return self.signature.ample_sizes.get("steps", 0) if self.signature.built_here else 32
-
-    def _one_of(self, batches: Mapping[str, Sequence[int]]) -> Case:
+    def _one_of(self, batches: Mapping[str, Sequence[int]], seed: int = 0) -> Case | None:
+        """Without those that are too large, as many steps are on several axes at once."""
         case = None
         for name, lengths in reversed(list(batches.items())):
-            case = Case(name, self.batch(lengths), True, case)
-        assert case is not None
+            with suppress(CannotGenerate):
+                case = Case(name, self.batch(lengths, seed), True, case)
         return case
 
     def _with_two_lengths(self, first: Feeds) -> Iterator[Case]:

@@ -35,6 +35,7 @@ _HEAVY += ("Dense", "FeedForward", "Projections")
 _KEEP_ZEROS = {*RESHAPES, "Expand", "Tile", "Slice", "Gather", "Split", "Transpose", "Cast"}
 # PyTorch's exporter stores literals as initializers, under such names.
 _LITERAL_NAME = re.compile(r"(val|scalar_tensor\w*|convert_element_type\w*|const\w*)(_\d+)?")
+_NUMERIC = re.compile(r"tensor\((bool|double|float|float16|u?int(8|16|32|64))\)")
 
 
 class Facts:
@@ -154,19 +155,23 @@ class Facts:
             x: t for x in self._sources if isinstance(t := stored_tensor(x), ir.ExternalTensor)
         }
         values = [value for value in self._sources if value.name and value not in stored]
-        proto = exposing(model, names := [str(value.name) for value in values])
+        proto = exposing(model, [str(value.name) for value in values])
         options = new_options(threads=1)
         options.enable_cpu_mem_arena = False  # Any array that is kept would keep it all.
         options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
         options.add_session_config_entry("session.disable_prepacking", "1")
         session, failures = open_session(proto, options, extensions=uses_extensions(proto)), []
+        # One result that numpy cannot hold, such as a bfloat16 one, would fail the whole run.
+        numeric = {y.name for y in session.get_outputs() if _NUMERIC.fullmatch(y.type)}
+        values = [value for value in values if value.name in numeric]
+        names = [value.name for value in values]
         defaults = {
             x: x.const_value.numpy() for x in model.graph.inputs if x.const_value is not None
         }
         defaults |= {x: array_of(tensor) for x, tensor in stored.items()}
         for feeds in probes:
             try:
-                arrays = zip(values, session.run(names, feeds), strict=True)
+                arrays = zip(values, session.run(names, feeds), strict=False)
             except Exception as error:
                 failures.append(translate(error, "could not check, give sample inputs"))
                 continue
@@ -175,7 +180,7 @@ class Facts:
                 if value in self._heavy
                 else x
                 for value, x in arrays
-                if isinstance(x, np.ndarray) and x.dtype.kind in "biuf"
+                if x is not None
             }
         raise CannotCheck(*failures[0].args)
 

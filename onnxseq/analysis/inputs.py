@@ -18,6 +18,10 @@ MAX_ELEMENTS = 2**27
 _WORDS = ("the", "quick", "brown", "fox", "jumps", "over", "a", "lazy", "dog")
 
 
+class CannotGenerate(Error):
+    """An input is no tensor of a known rank, or would be too large."""
+
+
 def generate(signature: Signature, roles: Sequence[Role], lengths: list[int], seed: int) -> Feeds:
     """Inputs for a batch of sequences with these lengths, padded if the model takes them so."""
     rng, feeds = np.random.default_rng(seed), {}
@@ -31,7 +35,9 @@ def generate(signature: Signature, roles: Sequence[Role], lengths: list[int], se
     for role in roles:
         port = role.port
         if port.dtype is None or port.shape is None:
-            raise Error(f"cannot generate input {port.name}, which is {port}: give sample inputs")
+            raise CannotGenerate(
+                f"cannot generate input {port.name}, which is {port}: give sample inputs"
+            )
         shape = []
         for axis, dim in enumerate(port.shape):
             if isinstance(dim, int):
@@ -141,7 +147,7 @@ def fill(role: Role, shape: list[int], rng: np.random.Generator) -> np.ndarray:
 
 def _check_size(what: str, shape: list[int]) -> None:
     if math.prod(shape) > MAX_ELEMENTS:
-        raise Error(
+        raise CannotGenerate(
             f"{what} would be generated in shape {shape}, which is too large: give sample inputs"
         )
 

@@ -14,6 +14,8 @@ from onnxseq.model.nodes import RESHAPES, attribute, kind, operands
 if TYPE_CHECKING:
     from onnxseq.analysis.shapes import Shapes
 
+_HOLD_SIZES = (ir.DataType.INT32, ir.DataType.INT64)  # Another type may wrap round.
+
 
 def _divided(algebra: Algebra, a: Size, b: Size) -> Size | None:
     if (exact := quotient(a, b)) is not None or not algebra.seen(b):
@@ -80,7 +82,7 @@ def evaluate(shapes: Shapes, node: ir.Node) -> np.ndarray | None:
     settings = [shapes.constant(x) for x in inputs[1:] if x is not None]
     if name in _BY_ENTRY:
         result = np.frompyfunc(_BY_ENTRY[name], 1 + len(arrays), 1)(shapes.algebra, *arrays)
-    elif name in RESHAPES or (name == "Cast" and attribute(node, "to") != ir.DataType.BOOL):
+    elif name in RESHAPES or (name == "Cast" and attribute(node, "to") in _HOLD_SIZES):
         result = arrays[0]
     elif name == "Concat":
         result = np.concatenate(arrays, attribute(node, "axis"))

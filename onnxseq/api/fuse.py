@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import onnx
 
-from onnxseq.analysis.cases import Case, Cases
+from onnxseq.analysis.cases import Cases, as_given
 from onnxseq.checking.packed import PackedComparison
 from onnxseq.checking.report import require
 from onnxseq.fusing.fuser import fuse_model
@@ -17,7 +17,7 @@ def fused_and_checked(
 ) -> onnx.ModelProto:
     model = fuse_model(source, cases, sample).model
     if model is not source:
-        given = [] if sample is None else [Case("given inputs", sample, True)]
+        batches = cases.for_rewrites(as_given(sample, generated=True))
         comparison = PackedComparison(source, Packed(model))
-        require(comparison.run([*given, *cases.for_rewrites()]), "the fused model")
+        require(comparison.run(batches), "the fused model")
     return model

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import warnings
 from bisect import bisect_left
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -100,15 +100,17 @@ def quantise_export(
     """`export` has no report, so it warns of what `pack` would print."""
     with WeightStore() as store:
         result = quantise(store.lightened(source), samples, inline)
-        model = whole(result.model)
-    messages = [f"{node} is {why}" for node, why in result.left]
-    if result.accuracy is None and not result.error <= USUAL_ERROR:
-        messages.append(
-            f"int8 changes an output by {result.error:.0%}, so check the model's accuracy"
-        )
+        model, messages = whole(result.model), list(_warnings_of(result))
+        del result  # Its comparison maps the store's files.
     for message in messages:
         warnings.warn(message, stacklevel=3)
     return model
+
+
+def _warnings_of(result: Quantised) -> Iterator[str]:
+    yield from (f"{node} is {why}" for node, why in result.left)
+    if result.accuracy is None and not result.error <= USUAL_ERROR:
+        yield f"int8 changes an output by {result.error:.0%}, so check the model's accuracy"
 
 
 def _products(

@@ -7,7 +7,7 @@ from typing import Any
 
 import onnx
 
-from onnxseq.analysis.cases import Case, Cases
+from onnxseq.analysis.cases import Cases, as_given
 from onnxseq.analysis.roles import markers_among
 from onnxseq.api.int8 import quantise
 from onnxseq.api.pack_report import PackReport
@@ -110,9 +110,8 @@ def _checked(
     result = padded if ports is None else make_ragged(padded, ports)
     if padded is not source or ports is not None:
         comparison = PackedComparison(source, packed)
-        given = [] if sample is None else [Case("given inputs", sample)]
-        checks = comparison.run([*given, *cases.for_rewrites(packed.limits)], progress)
-        require(checks, "the packed model")
+        batches = cases.for_rewrites(as_given(sample, generated=False), packed.limits)
+        require(comparison.run(batches, progress), "the packed model")
         if ports is not None:
             check_ragged(result, ports, comparison, progress)
         _describe(report, comparison, [] if ragged else [y.name for y in source.graph.output])

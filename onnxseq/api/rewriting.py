@@ -6,7 +6,7 @@ from collections import Counter
 
 import onnx
 
-from onnxseq.analysis.cases import Case, Cases
+from onnxseq.analysis.cases import Cases, as_given
 from onnxseq.api.pack_report import PackReport
 from onnxseq.api.paths import Job, Paths
 from onnxseq.checking.freed import check_freed
@@ -69,8 +69,7 @@ def packed_and_fused(
             return job.model
         packed.model = result.model
         if job.is_path:
-            given = [] if job.sample is None else [Case("given inputs", job.sample, True)]
-            batches = [*given, *job.cases.for_rewrites(packed.limits)]
+            batches = job.cases.for_rewrites(as_given(job.sample, generated=True), packed.limits)
             require(PackedComparison(job.model, packed).run(batches, progress), "a packed branch")
         _add(total, packed)
         fused.update(result.counts)

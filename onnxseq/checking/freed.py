@@ -5,7 +5,7 @@ from __future__ import annotations
 import numpy as np
 import onnx
 
-from onnxseq.analysis.cases import Case, Cases
+from onnxseq.analysis.cases import Case, Cases, as_given, with_generated
 from onnxseq.checking.compare import Results
 from onnxseq.checking.loop import Comparison
 from onnxseq.checking.packed import truth_of_source
@@ -31,6 +31,6 @@ def check_freed(source: onnx.ModelProto, freed: Freed, cases: Cases, sample: Fee
 
     comparison = Comparison(freed.model, row_by_row, ["portable"])
     comparison.forgives_nan = True
-    given = [] if sample is None else [Case("given inputs", sample, True)]
-    batches = (case for case in cases.usual() if case.name != "one very long")
-    require(comparison.run([*given, *batches]), "the model with a free batch")
+    given = as_given(sample, generated=True)
+    batches = with_generated(given, lambda: cases.usual(one_very_long=False))
+    require(comparison.run(batches), "the model with a free batch")

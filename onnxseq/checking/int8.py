@@ -7,7 +7,7 @@ from collections.abc import Sequence
 import numpy as np
 import onnx
 
-from onnxseq.analysis.cases import Case, Cases
+from onnxseq.analysis.cases import Case, Cases, with_generated
 from onnxseq.analysis.rounding import quantises_by_batch
 from onnxseq.checking.compare import Results
 from onnxseq.checking.loop import Comparison, truth_of
@@ -32,7 +32,7 @@ def check_int8(
     """
     # The source was checked by itself, and may refuse a sample that was made up for it.
     given = [Case(f"sample {index}", feeds, True) for index, feeds in enumerate(samples)]
-    exact = _results_of(source, [*given, *Cases(source).usual()], progress)
+    exact = _results_of(source, with_generated(given, Cases(source).usual), progress)
     # onnxruntime's own quantised products can saturate, which the reference's never do.
     backend = "portable" if quantises_by_batch(source) else "reference"
     comparison = Comparison(model, truth_of(truth, backend))

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 import onnx
 
-from onnxseq.analysis.cases import Case, Cases
+from onnxseq.analysis.cases import Case, Cases, with_generated
 from onnxseq.analysis.inputs import remasked
 from onnxseq.analysis.roles import markers_among
 from onnxseq.autodiff.gradient_model import gradient_model
@@ -52,8 +52,15 @@ def validate(
     finite differences. A model that `grad` made is always checked so.
     """
     with WeightStore() as store:
-        validator = validator_for(store.read(model), gradients=gradients, tolerance=tolerance)
-        return validator.run(validator.generated() if args is None else [validator.given(args)])
+        return _validated(store.read(model), args, gradients=gradients, tolerance=tolerance)
+
+
+def _validated(
+    model: onnx.ModelProto, args: tuple[Any, ...] | Mapping[str, Any] | None, **options: Any
+) -> Report:
+    """The validator maps the store's files, so it must be gone when the store closes."""
+    validator = validator_for(model, **options)
+    return validator.run(validator.generated() if args is None else [validator.given(args)])
 
 
 def validator_for(model: onnx.ModelProto, *, gradients: bool, **options: Any) -> Validator:
@@ -66,7 +73,7 @@ def verify(model: onnx.ModelProto, args: tuple[Any, ...] | None, truth: onnx.Mod
     """Raises unless `model` does what `truth` does on the reference, on `args` and other shapes."""
     validator = Validator(model, truth=truth)
     given = [] if args is None else [validator.given(args)]
-    require(validator.run([*given, *validator.generated()]), "the model")
+    require(validator.run(with_generated(given, validator.generated)), "the model")
 
 
 class Validator(Comparison):
@@ -110,9 +117,7 @@ class Validator(Comparison):
         problem = self._frozen_output(case.feeds, expected) or self._changed(case.feeds, expected)
         yield Check(case.name, TRUTH, problem=problem)
         if self.ports is not None:
-            forward = Holding(self._forward) if has_stops(self._forward) else self._precise
-            differences = FiniteDifferences(forward, self.ports)
-            found = differences.check(case.feeds, expected, self.tolerance.base)
+            found = self._finite_differences.check(case.feeds, expected, self.tolerance.base)
             yield Check(case.name, "finite differences", found.largest, found.problem)
 
     def further_checks(self, runner: Runner) -> Iterator[tuple[Case, Check]]:
@@ -143,6 +148,12 @@ class Validator(Comparison):
     @cached_property
     def _precise(self) -> Precise:
         return Precise(differenced(self._forward, self.ports) if self.ports else self._forward)
+
+    @cached_property
+    def _finite_differences(self) -> FiniteDifferences:
+        assert self.ports is not None
+        forward = Holding(self._forward) if has_stops(self._forward) else self._precise
+        return FiniteDifferences(forward, self.ports)
 
     @cached_property
     def _forward_reference(self) -> Runner:

@@ -11,7 +11,7 @@ import onnx_ir as ir
 
 from onnxseq.errors import Left
 from onnxseq.graph.emit import inline_bodies, tidy
-from onnxseq.model.nodes import attribute, kind, needed
+from onnxseq.model.nodes import attribute, describe, kind, needed
 from onnxseq.model.protos import walk
 from onnxseq.model.weight_store import array_of
 
@@ -33,8 +33,11 @@ def computed_weights(value: ir.Value) -> np.ndarray:
         raise Left("its weights are not constant")
     known = {x.name: array_of(t) for x in wanted if (t := stored_tensor(x)) is not None}
     for node in reversed(nodes):
-        evaluator = ReferenceEvaluator(ir.to_proto(node), opsets=dict(graph.opset_imports))
-        results: Any = evaluator.run(None, known)  # type: ignore[arg-type]
+        try:
+            evaluator = ReferenceEvaluator(ir.to_proto(node), opsets=dict(graph.opset_imports))
+            results: Any = evaluator.run(None, known)  # type: ignore[arg-type]
+        except Exception:  # Its errors share no base.
+            raise Left(f"its weights cannot be worked out past {describe(node)}") from None
         known.update(zip((y.name for y in node.outputs), results, strict=False))
     return np.asarray(known[value.name])
 

@@ -8,11 +8,15 @@ model is of no use outside the store: `whole` or `saving.Destination` is its way
 from __future__ import annotations
 
 import copy
+import gc
+import os
 import tempfile
+import traceback
 from contextlib import ExitStack
 from contextvars import ContextVar
 from functools import cached_property
 from pathlib import Path
+from types import TracebackType
 
 import numpy as np
 import onnx
@@ -29,6 +33,7 @@ from onnxseq.model.reading import ModelSource, read_model
 LEAST_BYTES = 2**16  # Smaller tensors stay in the model, where shape inference can read them.
 LARGE_MODEL = 2**28  # bytes of weights. From here on, sessions are opened one at a time.
 
+KEEPS_MAPPED_FILES = os.name == "nt"  # Windows neither deletes nor replaces one.
 _current: ContextVar[WeightStore | None] = ContextVar("weight store", default=None)
 
 
@@ -47,7 +52,10 @@ class WeightStore:
         self._exits.callback(_current.reset, _current.set(self))
         return self
 
-    def __exit__(self, *failure: object) -> None:
+    def __exit__(self, kind: object, error: object, stack: TracebackType | None) -> None:
+        if KEEPS_MAPPED_FILES and self.files:
+            traceback.clear_frames(stack)
+            gc.collect()  # Graphs and sessions linger in cycles.
         self._exits.close()
 
     def read(self, source: ModelSource) -> onnx.ModelProto:

@@ -13,7 +13,7 @@ from onnxseq.errors import Error, InputError
 from onnxseq.files import stamp
 from onnxseq.model.external_data import ExternalData, size_of
 from onnxseq.model.operators import check_nodes
-from onnxseq.model.protos import MOST_BYTES, serialize, walk
+from onnxseq.model.protos import MOST_BYTES, nodes_outside_bodies, serialize
 from onnxseq.model.reading import ModelSource, read_model
 from onnxseq.model.signature import Signature
 from onnxseq.model.weight_store import WeightStore, lightened, references
@@ -193,5 +193,5 @@ def _open(
 
 
 def _has_bare_recurrence(model: onnx.ModelProto, signature: Signature) -> bool:
-    nodes = () if signature.built_here else walk(model.graph.node)
+    nodes = () if signature.built_here else nodes_outside_bodies(model)
     return any(node.op_type in ("LSTM", "GRU") and not node.domain for node in nodes)

@@ -13,6 +13,7 @@ from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
 
 import onnxseq
 from onnxseq import nn
+from onnxseq.analysis import inputs
 
 BATCH = sequences([30, 25], 3)
 
@@ -174,6 +175,14 @@ def test_a_huge_declared_input_is_refused_at_once():
     model = parse("g (float[99999, 99999] x) => (float[99999, 99999] y) { y = Neg(x) }")
     with pytest.raises(onnxseq.Error, match="too large"):
         onnxseq.validate(model)
+
+
+def test_long_cases_that_would_be_too_large_are_left_out(monkeypatch):
+    monkeypatch.setattr(inputs, "MAX_ELEMENTS", 10**5)
+    text = "g (float[b, h, w] x) => (float[b, h, ?] y) { m = ReduceMax(x, last) y = MatMul(m, W) }"
+    model = parse(text, last=[-1], W=ones(1, 2))
+    assert onnxseq.validate(model).ok
+    assert onnxseq.pack(model).graph.node[-1].op_type == "Dense"
 
 
 def test_a_model_that_onnxruntime_cannot_load_fails():

@@ -1,6 +1,8 @@
 """Models beyond 2 GiB. The limits are patched low here, and benchmarks/ has the real size."""
 
+import sys
 import tempfile
+from pathlib import Path
 
 import numpy as np
 import onnx
@@ -222,3 +224,28 @@ def test_weights_that_change_meanwhile_are_not_written(monkeypatch, tmp_path):
     with pytest.raises(onnxseq.Error, match="weights has changed since it was read"):
         onnxseq.pack(saved_apart(lookup(), tmp_path / "m.onnx"), tmp_path / "fast.onnx")
     assert names_in(tmp_path) == ["m.onnx", "weights"]
+
+
+def with_a_wrong_id(path):
+    with pytest.raises(onnxseq.Error, match="out of"):
+        onnxseq.pack(path, args=(np.array([4000]),))
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+@pytest.mark.parametrize(
+    "verb",
+    [onnxseq.pack, onnxseq.validate, lambda path: onnxseq.export(path, int8=True), with_a_wrong_id],
+)
+def test_weights_are_unmapped_before_they_are_deleted(verb, monkeypatch, scratch, tmp_path):
+    """Windows would leave the file, however large."""
+
+    def cleanup(folder, remove=tempfile.TemporaryDirectory.cleanup):
+        mapped.append(str(scratch) in Path("/proc/self/maps").read_text())
+        remove(folder)
+
+    onnx.save(lookup(), path := tmp_path / "m.onnx")
+    mapped = []
+    monkeypatch.setattr(weight_store, "KEEPS_MAPPED_FILES", True)
+    monkeypatch.setattr(tempfile.TemporaryDirectory, "cleanup", cleanup)
+    verb(path)
+    assert mapped == [False]

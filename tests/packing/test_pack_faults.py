@@ -6,7 +6,7 @@ import onnx_ir as ir
 import pytest
 import torch
 from support import assert_close, numbers, parse
-from support.pack_checks import count
+from support.pack_checks import assert_same, count
 from support.pack_sources import Tagger, export_tagger, tiny_encoder, token_feeds
 
 import onnxseq
@@ -20,9 +20,9 @@ from onnxseq.quantise import recurrent
 MASK = np.arange(6) < np.array([[2], [6], [1]])
 
 
-def attending(scale=0.4, ending="y = Identity(h)"):
+def attending(scale=0.4, ending="y = Identity(h)", inputs="", output="[b, t, 4]"):
     return parse(
-        f"""g (float[b, t, 4] x, bool[b, t] mask) => (float[b, t, 4] y) {{
+        f"""g (float[b, t, 4] x, bool[b, t] mask{inputs}) => (float{output} y) {{
             p = MatMul(x, M) q = Unsqueeze(p, one) k = Transpose<perm=[0,1,3,2]>(q) s = MatMul(q, k)
             scaled = Mul(s, temperature) keys = Unsqueeze(mask, both) u = Where(keys, scaled, least)
             w = Softmax(u) mixed = MatMul(w, q) h = Squeeze(mixed, one) {ending} }}""",
@@ -164,6 +164,33 @@ def test_what_is_packed_already_says_so_and_becomes_ragged():
         ragged = onnxseq.pack(model, ragged=True)
         assert_close(onnxseq.Session(ragged)(sentences), ([tags[0], tags[1, :1]], state), 1e-4)
         assert onnxseq.pack(ragged, ragged=True) == ragged
+
+
+@pytest.mark.parametrize(
+    ("ending", "output"),
+    [
+        ("n = Cast<to=16>(M) w2 = Cast<to=1>(n) y = MatMul(h, w2)", "[b, t, 4]"),
+        ("i = Neg(one) a = ReduceSum<keepdims=0>(h, i) y = Clip(a, temperature)", "[b, t]"),
+    ],
+    ids=["a bfloat16 value", "a bound with an axis"],
+)
+def test_what_onnxruntime_runs_is_packed(ending, output, rng):
+    source = attending([0.4], ending, output=output)
+    packed = onnxseq.pack(source)
+    assert count(packed, "Attention") == 1
+    assert_same(source, packed, {"x": numbers(rng, (3, 6, 4)), "mask": MASK}, MASK)
+
+
+def test_samples_stand_in_for_an_input_that_cannot_be_generated(rng, tmp_path):
+    ending = "i = Squeeze(one) z = SequenceAt(rows, i) y = Add(h, z)"
+    source = attending(ending=ending, inputs=", seq(float[4]) rows")
+    feeds = {"x": numbers(rng, (3, 6, 4)), "mask": MASK, "rows": list(numbers(rng, (2, 4)))}
+    with pytest.raises(onnxseq.Error, match="cannot generate input rows"):
+        onnxseq.pack(source)
+    packed = onnxseq.pack(source, args=feeds)
+    assert count(packed, "Attention") == 1
+    assert_same(source, packed, feeds, MASK)
+    assert onnxseq.export(source, tuple(feeds.values()), tmp_path / "m.onnx") == source
 
 
 def test_a_recurrence_inside_a_scan_gives_that_reason():

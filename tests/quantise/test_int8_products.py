@@ -126,6 +126,14 @@ def test_a_refusal_gives_the_reason():
         onnxseq.Trainer(encoder()[1])
 
 
+def test_weights_that_only_onnxruntime_can_work_out_stay_float32():
+    text = """g (float[n, 2] x) => (float[n, 2] y) {
+        w = SimplifiedLayerNormalization(W, gain) y = MatMul(x, w) }"""
+    source = parse(text, W=np.float32([[1, 4], [2, 3]]), gain=np.float32([1, 2]))
+    with pytest.raises(onnxseq.Error, match="cannot be worked out past SimplifiedLayerNorm"):
+        onnxseq.pack(source, int8=True)
+
+
 def test_broken_quantising_is_not_written(monkeypatch, tmp_path):
     def wrong(*arguments, right=dense.quantise_weights):
         whole, scales = right(*arguments)

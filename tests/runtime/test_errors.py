@@ -7,6 +7,7 @@ from support import parse, sequences
 
 import onnxseq
 from onnxseq import Ragged, nn
+from onnxseq.runtime.backends.onnxruntime import translate
 
 BATCH = sequences([3, 4], 2)
 VL = nn.VariableLength
@@ -206,6 +207,26 @@ def test_an_empty_batch_never_reaches_a_standard_lstm():
     text = "g (float[T, B, 1] x) => (float[T, 1, B, 1] y) { y = LSTM<hidden_size = 1>(x, W, W) }"
     with pytest.raises(onnxseq.Error, match="at least one row and one step"):
         onnxseq.Session(parse(text, W=ones(1, 4, 1)))(ones(3, 0, 1))
+
+
+def test_nor_one_inside_a_function():
+    text = """g (float[T, B, 1] x) => (float[T, 1, B, 1] y) { y = f.Layer(x, W) }
+        <domain: "f", opset_import: ["": 21]> Layer (a, w) => (b) {
+            b = LSTM<hidden_size = 1>(a, w, w) }"""
+    with pytest.raises(onnxseq.Error, match="at least one row and one step"):
+        onnxseq.Session(parse(text, imports=', "f": 1', W=ones(1, 4, 1)))(ones(3, 0, 1))
+
+
+@pytest.mark.parametrize(
+    "place",
+    [
+        "/src/core/reshape_helper.h:44 onnxruntime::Helper::Helper(const Shape&, bool)",
+        r"D:\a\core\reshape_helper.h:44 onnxruntime::Helper::Helper",
+    ],
+)
+def test_onnxruntimes_source_file_is_not_shown(place):
+    error = RuntimeError(f"Status Message: {place} size(x) was false.")
+    assert str(translate(error, "it failed")) == "it failed: Status Message: size(x) was false."
 
 
 @pytest.mark.parametrize("content", [b"", b"not a model", None])

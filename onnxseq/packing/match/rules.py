@@ -139,7 +139,8 @@ def _elementwise(site: Site) -> Packable | None:
             if (read := layouts.broadcast(site.facts.dims(x), result, site.sizes)) is None:
                 return None
             trailing = result[len(result) - len(site.facts.dims(x)) :]
-            if any(axis.symbols for axis in trailing):  # Otherwise it broadcasts as it is.
+            # The others broadcast as they are, and Clip takes no bound with more axes.
+            if any(axis.symbols for axis in trailing) and site.facts.dims(x) != [1]:
                 reads[index] = read
     return site.same_node(reads, [result])
 

@@ -106,4 +106,5 @@ def translate(error: Exception, context: str) -> Error:
     text = text.replace("Non-zero status code returned while running ", "")
     # It prefixes a source file and a C++ signature to many messages.
     text = re.sub(r"/\S+\.(?:cc|h):\d+ .*?\)(?: const)?(?: \[with .*?\])? ", "", text)
+    text = re.sub(r"\b[A-Z]:\\\S+\.(?:cc|h):\d+ \S+ ", "", text)  # MSVC gives only the name.
     return Error(f"{context}: {' '.join(text.split())}")
