@@ -21,6 +21,7 @@ from filelock import lock_descriptor
 from onnxseq.errors import Error
 
 PathLike = str | os.PathLike[str]
+ON_WINDOWS = os.name == "nt"  # It neither renames nor removes a file that is open or mapped.
 
 _DAMAGED_NPZ = (
     *(zipfile.BadZipFile, zlib.error, EOFError, RuntimeError),  # the archive
@@ -43,17 +44,17 @@ def atomic_write(path: PathLike) -> Iterator[BinaryIO]:
         for draft in _drafts(target):
             with suppress(OSError), draft.open("r+b") as left:
                 if lock_descriptor(left.fileno(), blocking=False):  # Its writer is gone.
-                    draft.unlink()
+                    remove_locked(draft, left)
         draft, file = _new_draft(target)
         try:
             with file:
                 yield file
                 file.flush()
                 os.fsync(file.fileno())
-                if target.exists():
-                    shutil.copymode(target, draft)
-                if os.name == "nt":  # It renames no open file. Elsewhere the lock lasts to the end.
+                if ON_WINDOWS:  # Elsewhere the lock lasts to the end.
                     file.close()
+                elif target.exists():
+                    shutil.copymode(target, draft)
                 draft.replace(target)
         finally:
             draft.unlink(missing_ok=True)
@@ -61,6 +62,16 @@ def atomic_write(path: PathLike) -> Iterator[BinaryIO]:
         raise
     except OSError as error:
         raise Error(f"cannot write {path}: {error.strerror or error}") from None
+
+
+def remove_locked(path: Path, file: BinaryIO) -> None:
+    """Removes and closes a file that we have locked, unless it has passed to someone else."""
+    with file:
+        if not ON_WINDOWS:
+            path.unlink(missing_ok=True)
+            return
+    with suppress(PermissionError):  # Whoever has opened it since keeps it.
+        path.unlink(missing_ok=True)
 
 
 def refuse_to_overwrite(

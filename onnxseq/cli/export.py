@@ -72,7 +72,7 @@ def _export_text_model(options: argparse.Namespace) -> None:
     )
     if not options.inline:
         return model.save(options.output)
-    with TemporaryDirectory() as folder:
+    with TemporaryDirectory(ignore_cleanup_errors=True) as folder:
         model.save(saved := Path(folder, "model.onnx"))
         export(saved, None, options.output, inline=True)
     return None

@@ -9,6 +9,7 @@ An .npz file is one batch instead, with an array per input: `x` and `x_lengths` 
 from __future__ import annotations
 
 import argparse
+import glob
 import os
 import sys
 from dataclasses import asdict
@@ -25,6 +26,7 @@ from onnxseq.datasets.ray_cluster import LOCAL
 from onnxseq.datasets.scoring import BadRowError
 from onnxseq.datasets.summary import Summary
 from onnxseq.errors import Error, printable
+from onnxseq.files import ON_WINDOWS
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -100,11 +102,10 @@ def main(options: argparse.Namespace) -> int:
     )
     if means.threads and not means.ray:
         os.environ.setdefault("RAYON_NUM_THREADS", str(means.threads))  # The tokenizer's.
+    inputs = [path for given in options.inputs for path in _expanded(given)]
     with common.printing_warnings(options), _Progress() as progress:
         try:
-            summary = run_job(
-                options.model, options.inputs, options.output, settings, means, progress
-            )
+            summary = run_job(options.model, inputs, options.output, settings, means, progress)
         except BadRowError as error:
             raise Error(error, "To go on past such rows: --skip-bad-rows") from None
         if summary.blank_lines and not summary.output:
@@ -112,6 +113,13 @@ def main(options: argparse.Namespace) -> int:
     if summary.output:
         common.show(options, _facts(summary), _in_words(summary, progress.has_named_inputs))
     return 0
+
+
+def _expanded(path: str) -> list[str]:
+    """Windows' shells leave `*` and `?` to the program, and no file there has one in its name."""
+    if not ON_WINDOWS or "://" in path or {"*", "?"}.isdisjoint(path):
+        return [path]
+    return sorted(glob.glob(path.replace("[", "[[]"))) or [path]  # noqa: PTH207
 
 
 def _facts(summary: Summary) -> dict[str, Any]:

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import threading
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
+from collections.abc import Callable, Collection, Iterable, Iterator
+from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 from contextlib import contextmanager
 from functools import partial
 from typing import Any, TypeVar
@@ -20,8 +20,16 @@ from onnxseq.errors import Error
 from onnxseq.runtime.runner import Runner
 
 _WORKERS_HERE = 2  # The model runs for one while the other parses, encodes and writes.
+_WAKE_SECONDS = 0.2
 
 Result = TypeVar("Result")
+
+
+def finished(futures: Collection[Future[Result]]) -> set[Future[Result]]:
+    """One at least. It waits in short spells, since on Windows Ctrl-C does not end a wait."""
+    while not (done := wait(futures, _WAKE_SECONDS, FIRST_COMPLETED).done):
+        pass
+    return done
 
 
 class Crew:
@@ -67,9 +75,9 @@ class Crew:
         for item in items:
             pending.append(self.submit(work, item))
             if len(pending) > self._ahead:
-                yield pending.popleft().result()
+                yield finished([pending.popleft()]).pop().result()
         while pending:
-            yield pending.popleft().result()
+            yield finished([pending.popleft()]).pop().result()
 
     def close(self, stop_workers: Callable[[], None]) -> None:
         self.fail(Error("the job has stopped"))
@@ -121,9 +129,12 @@ def crew_here(
     threads: int, task: Task, runner: Runner, on_rows: Callable[[int], object]
 ) -> Iterator[Crew]:
     scorer, crew = task.scorer(runner, threads, on_rows), Crew(task, _WORKERS_HERE, _WORKERS_HERE)
-    for _ in range(crew.size):
-        crew.join(Worker(task, scorer))
+    workers = [Worker(task, scorer) for _ in range(crew.size)]
+    for worker in workers:
+        crew.join(worker)
     try:
         yield crew
     finally:
         crew.close(scorer.close)
+        for worker in workers:
+            worker.close_input()

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Iterator, Sequence
+from contextlib import closing
 from dataclasses import dataclass
 from functools import partial
 from itertools import chain
@@ -81,20 +82,21 @@ def run_job(
 
     groups = row_groups(sources)
     job = None if streams else identity(opened, sources, settings)
-    sample, chunks = _peek(read_chunks(sources))
-    wiring = wire(opened, sample, settings, listener)
-    summary.read, summary.made_up = wiring.texts | wiring.reads, wiring.made_up
-    total = None if None in groups else sum(sum(sizes or ()) for sizes in groups)
-    tally = Tally(summary, listener, total, means.skip_bad_rows)
-    folder = Folder(place, suffix, f"{job} {suffix}") if place and is_folder else None
-    task = Task(wiring, form, means.skip_bad_rows, folder)
-    where = on_ray or partial(crew_here, means.threads or _count_cores())
-    hire = partial(where, task, opened.runner, listener.advance)
-    if folder:
-        write_folder(folder, plan_parts(sources, groups), hire, tally)
-    else:
-        names = [job, *earlier_identities(opened, sources, settings, wiring)] if job else []
-        write_file(file, form, names, wiring.fit(chunks), hire, tally)
+    with closing(read_chunks(sources)) as read:  # An error's traceback would keep a file open.
+        sample, chunks = _peek(read)
+        wiring = wire(opened, sample, settings, listener)
+        summary.read, summary.made_up = wiring.texts | wiring.reads, wiring.made_up
+        total = None if None in groups else sum(sum(sizes or ()) for sizes in groups)
+        tally = Tally(summary, listener, total, means.skip_bad_rows)
+        folder = Folder(place, suffix, f"{job} {suffix}") if place and is_folder else None
+        task = Task(wiring, form, means.skip_bad_rows, folder)
+        where = on_ray or partial(crew_here, means.threads or _count_cores())
+        hire = partial(where, task, opened.runner, listener.advance)
+        if folder:
+            write_folder(folder, plan_parts(sources, groups), hire, tally)
+        else:
+            names = [job, *earlier_identities(opened, sources, settings, wiring)] if job else []
+            write_file(file, form, names, wiring.fit(chunks), hire, tally)
 
     if summary.cut_texts and wiring.tokenizer:
         most = wiring.tokenizer.most

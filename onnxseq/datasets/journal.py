@@ -6,19 +6,20 @@ A record that a crash cut short fails its checksum, and it and the rest are done
 
 from __future__ import annotations
 
+import errno
 import json
 import os
 import struct
 import zlib
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 from filelock import lock_descriptor
 
 from onnxseq.datasets.scoring import Part
 from onnxseq.errors import Error
-from onnxseq.files import hidden_beside
+from onnxseq.files import hidden_beside, remove_locked
 
 _HEADER = struct.Struct("<IQQ")
 
@@ -35,7 +36,8 @@ class Journal:
         self.path = journal_path(output)
         self._output = output
         try:
-            self._descriptor = self._lock()
+            self._file = self._lock()
+            self._descriptor = self._file.fileno()
             self._end = 0
             records = self._records(os.fstat(self._descriptor).st_size)
             first = next(records, None)
@@ -67,22 +69,20 @@ class Journal:
             raise Error(f"{self.path} was damaged while the job ran: run it again")
 
     def close(self, keep: bool) -> None:
-        if not keep:
-            self.path.unlink(missing_ok=True)
-        os.close(self._descriptor)
+        if keep:
+            self._file.close()
+        else:
+            remove_locked(self.path, self._file)
 
-    def _lock(self) -> int:
-        if os.name != "posix":  # The journal is removed while it is open and locked.
-            raise Error("-o needs POSIX file locks, which this system lacks: print the rows")
+    def _lock(self) -> BinaryIO:
         while True:
-            # It holds the data, which may be private, whoever may read the folder.
-            descriptor = os.open(self.path, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o600)
-            if not lock_descriptor(descriptor, blocking=False):
-                os.close(descriptor)
+            file = open(self.path, "r+b", buffering=0, opener=_open_private)  # noqa: SIM115
+            if not lock_descriptor(file.fileno(), blocking=False):
+                file.close()
                 raise Error(f"another job is writing {self._output}")
-            if os.fstat(descriptor).st_nlink:
-                return descriptor
-            os.close(descriptor)  # A job that has just finished removed it.
+            if os.fstat(file.fileno()).st_nlink:
+                return file
+            file.close()  # A job that has just finished removed it.
 
     def _append(self, facts: Any, content: bytes) -> None:
         text = json.dumps(facts).encode()
@@ -107,3 +107,10 @@ class Journal:
                 if zlib.crc32(content, zlib.crc32(text)) != checksum:
                     return
                 yield json.loads(text), content, at
+
+
+def _open_private(path: str, flags: int) -> int:
+    """A journal holds the data, which may be private, whoever may read or write the folder."""
+    if Path(path).is_symlink():  # Windows has no flag for this.
+        raise OSError(errno.ELOOP, f"{path} is a link")
+    return os.open(path, flags | os.O_CREAT | getattr(os, "O_NOFOLLOW", 0), 0o600)

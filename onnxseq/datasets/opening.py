@@ -76,7 +76,7 @@ def _open_text(
     """The job runs the file by itself, on any backend and machine. The pipeline only says how."""
     if flag := settings.flag_among("tokenizer", "pool"):
         raise Error(f"a text model brings its own tokenizer and pooling, so leave out {flag}")
-    with TemporaryDirectory() as folder:
+    with TemporaryDirectory(ignore_cleanup_errors=True) as folder:
         path = Path(folder, "model.onnx") if isinstance(source, onnx.ModelProto) else source
         if isinstance(source, onnx.ModelProto):
             Path(path).write_bytes(serialize(source))

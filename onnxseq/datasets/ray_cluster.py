@@ -86,7 +86,7 @@ def _started_here(ray: Any, options: Mapping[str, Any]) -> Iterator[Environment]
     It does not if its home folder describes the cluster, so its processes get a home that does.
     """
     _settle_token()
-    with TemporaryDirectory() as home:
+    with TemporaryDirectory(ignore_cleanup_errors=True) as home:
         Path(home, "ray_bootstrap_config.yaml").write_text("provider: {type: local}")
         changes = dict.fromkeys(("HOME", "USERPROFILE"), home)
         changes |= {"PYTHONUSERBASE": site.getuserbase(), "RAY_USAGE_STATS_ENABLED": "0"}

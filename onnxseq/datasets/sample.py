@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from contextlib import closing
+
 import numpy as np
 import onnx
 
@@ -16,8 +18,9 @@ from onnxseq.runtime.feeds import Feeds
 
 
 def first_rows(path: str, model: onnx.ModelProto, most: int) -> Feeds:
-    chunks = read_chunks(find_sources([locate(path)], False, lambda note: None))
-    if (chunk := next(filter(len, chunks), None)) is None:
+    with closing(read_chunks(find_sources([locate(path)], False, lambda note: None))) as chunks:
+        chunk = next(filter(len, chunks), None)
+    if chunk is None:
         raise Error(f"{shown(path)} has no rows")
     chunk = chunk[:most]
 

@@ -92,6 +92,10 @@ class Worker:
             write_again(file, (table for _, table in tables), schema)
         folder.record_schema(key, schema)
 
+    def close_input(self) -> None:
+        if self._cursor:
+            self._cursor.close()
+
     @property
     def _folder(self) -> Folder:
         assert self._task.folder is not None
@@ -101,17 +105,16 @@ class Worker:
         """The stretch stays open from part to part, so a worker reads it at most once."""
         cursor, start = self._cursor, order.key.part * order.chunks
         if cursor is None or cursor.stretch != order.key.stretch or cursor.position > start:
-            chunks = self._task.wiring.fit(read_chunks([order.stretch]))
-            self._cursor = cursor = _Cursor(order.key.stretch, chunks)
+            self._cursor = cursor = _Cursor(order, self._task.wiring)
         for _ in islice(cursor, start - cursor.position):
             pass
         return cursor
 
 
 class _Cursor:
-    def __init__(self, stretch: int, chunks: Iterator[Chunk]) -> None:
-        self.stretch, self.position = stretch, 0
-        self._chunks, self._ahead = chunks, list[Chunk]()
+    def __init__(self, order: Order, wiring: Wiring) -> None:
+        self.stretch, self.position, read = order.key.stretch, 0, read_chunks([order.stretch])
+        self._chunks, self._ahead, self.close = wiring.fit(read), list[Chunk](), read.close
 
     def is_at_end(self) -> bool:
         self._ahead = self._ahead or list(islice(self._chunks, 1))

@@ -14,6 +14,9 @@ from starlette.applications import Starlette
 from onnxseq.errors import Error
 
 _BACKLOG = 2048
+# On Windows, SO_REUSEADDR would take a port that is in use, and Ctrl-Break stands for SIGTERM.
+_ADDRESS_USE = getattr(socket, "SO_EXCLUSIVEADDRUSE", socket.SO_REUSEADDR)
+_STOP_SIGNALS = {signal.SIGTERM, getattr(signal, "SIGBREAK", signal.SIGTERM)}
 
 
 def bound(host: str, port: int) -> socket.socket:
@@ -23,7 +26,7 @@ def bound(host: str, port: int) -> socket.socket:
             host, port, type=socket.SOCK_STREAM
         )[0]
         listener = socket.socket(family, kind, protocol)
-        listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        listener.setsockopt(socket.SOL_SOCKET, _ADDRESS_USE, 1)
         listener.bind(address)
     except (OSError, UnicodeError) as error:
         raise Error(f"cannot listen on {host}, port {port}: {error}") from None
@@ -41,7 +44,8 @@ def serve(app: Starlette, listener: socket.socket, on_ready: Callable[[str], obj
     )
     server, (host, port, *_) = uvicorn.Server(config), listener.getsockname()
     # uvicorn takes over from this handler, and calls it again when it has finished.
-    signal.signal(signal.SIGTERM, lambda *_: setattr(server, "should_exit", True))
+    for number in _STOP_SIGNALS:
+        signal.signal(number, lambda *_: setattr(server, "should_exit", True))
     gc.freeze()  # A collection would walk every module, and hold all requests meanwhile.
     listener.listen(_BACKLOG)
     on_ready(f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}")

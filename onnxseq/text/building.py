@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import shutil
 import warnings
 from dataclasses import replace
@@ -15,7 +16,7 @@ from onnxseq.api.pack import pack_and_report
 from onnxseq.checking.compare import compare
 from onnxseq.checking.progress import Progress
 from onnxseq.errors import CannotCheck, Error
-from onnxseq.files import PathLike
+from onnxseq.files import ON_WINDOWS, PathLike
 from onnxseq.model.external_data import ExternalData
 from onnxseq.model.reading import read_model
 from onnxseq.model.saving import Destination
@@ -44,7 +45,7 @@ def build(folder: Path, path: Path, int8: bool) -> None:
     """`path` is in a folder of its own, which also takes the drafts."""
     recipe, drafts = Recipe(folder), path.with_name("drafts")
     source = onnx_file_in(folder, recipe)
-    drafts.mkdir()
+    drafts.mkdir(exist_ok=True)
     content, with_types = _tokenizer(recipe, source)
     tokenizer = recipe.adjusted(content)
     Tokenizer(tokenizer, None, name=f"the tokenizer in {folder}")
@@ -63,7 +64,9 @@ def build(folder: Path, path: Path, int8: bool) -> None:
         # Weights in a file of their own are mapped, so the model opens sooner and in less memory.
         Destination(drafts / path.name, model, store.external, apart=True).write(model)
     _pack(drafts / path.name, path, sample, int8)
-    shutil.rmtree(drafts)
+    if ON_WINDOWS:  # Graphs are cycles, and hold maps of the drafts' weights.
+        gc.collect()
+    shutil.rmtree(drafts, ignore_errors=True)
 
 
 def files_unless_int8(path: Path) -> list[Path]:

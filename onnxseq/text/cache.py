@@ -61,10 +61,10 @@ def remember(alias: str, model: Path) -> None:
 def _build(entry: Path, build: Callable[[Path], None]) -> None:
     """The list of sizes comes last, so what a killed process leaves is never taken."""
     shutil.rmtree(entry, ignore_errors=True)
-    entry.mkdir()
+    entry.mkdir(exist_ok=True)  # Windows keeps a file that some process has mapped.
     try:
         build(entry / _MODEL)
-        sizes = {path.name: path.stat().st_size for path in entry.iterdir()}
+        sizes = {path.name: path.stat().st_size for path in entry.iterdir() if path.is_file()}
         with atomic_write(entry / _SIZES) as file:
             file.write(json.dumps(sizes).encode())
     except BaseException:

@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
-from concurrent.futures import FIRST_COMPLETED, Future, wait
+from concurrent.futures import Future
 from contextlib import AbstractContextManager, ExitStack
 
-from onnxseq.datasets.crew import Crew, Lane
+from onnxseq.datasets.crew import Crew, Lane, finished
 from onnxseq.datasets.folder.layout import Folder, Receipt
 from onnxseq.datasets.folder.plan import Key, Plan, Schedule
 from onnxseq.datasets.tally import Tally
@@ -59,9 +59,7 @@ def _new_receipts(crew: Crew, plan: Plan, schedule: Schedule) -> Iterator[Receip
     while not schedule.is_finished:
         if not running:
             raise Error("an input changed while the job ran: run it again")
-        for future in sorted(
-            wait(running, return_when=FIRST_COMPLETED).done, key=lambda f: running[f][1]
-        ):
+        for future in sorted(finished(running), key=lambda f: running[f][1]):
             lane, key = running.pop(future)
             if receipt := future.result():
                 yield receipt

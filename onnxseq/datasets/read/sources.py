@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from itertools import chain
 from pathlib import Path
 from typing import NamedTuple
 from urllib.parse import unquote
@@ -84,11 +83,14 @@ def find_sources(places: Sequence[Place], text: bool, note: Callable[[str], None
     return sources
 
 
-def read_chunks(sources: Sequence[Source]) -> Iterator[Chunk]:
+def read_chunks(sources: Sequence[Source]) -> Generator[Chunk, None, None]:
     """One at least, so that an output without rows still gets its columns."""
-    chunks = chain.from_iterable(source.chunks() for source in sources)
-    yield next(chunks, Lines(sources[0].place.shown, [], []))
-    yield from chunks
+    chunk = None
+    for source in sources:
+        for chunk in source.chunks():
+            yield chunk
+    if chunk is None:
+        yield Lines(sources[0].place.shown, [], [])
 
 
 def row_groups(sources: Sequence[Source]) -> list[list[int] | None]:

@@ -10,6 +10,7 @@ import json
 import re
 from collections import Counter, deque
 from collections.abc import Iterator, Mapping
+from contextlib import closing
 from dataclasses import dataclass, field, replace
 from functools import cache
 from itertools import chain
@@ -38,7 +39,13 @@ def read_table(
 ) -> Iterator[Table]:
     """Chunks of the rows that are not blank. A file without rows gives one empty chunk."""
     _import_csv()
-    lines = numbered_lines(place, encoding, newline="")
+    with closing(numbered_lines(place, encoding, newline="")) as lines:
+        yield from _chunks(place, lines, tabs, constants)
+
+
+def _chunks(
+    place: Place, lines: _Numbered, tabs: bool, constants: Mapping[str, Any]
+) -> Iterator[Table]:
     number, first = next(
         ((n, line) for n, line in lines if line.strip(_DELIMITERS + " \r\n")), (0, "")
     )

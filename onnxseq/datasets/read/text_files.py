@@ -7,7 +7,7 @@ import gzip
 import io
 import sys
 import zlib
-from collections.abc import Iterator
+from collections.abc import Generator, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
@@ -24,7 +24,7 @@ def name_of(place: Place) -> str:
 
 def numbered_lines(
     place: Place, encoding: str | None, newline: str | None = None
-) -> Iterator[tuple[int, str]]:
+) -> Generator[tuple[int, str], None, None]:
     """With their ends. `newline` is as for `open`."""
     with _open_text(place, encoding, newline) as file:
         for number, line in enumerate(iter(lambda: file.readline(MAX_LINE), ""), 1):
