@@ -30,6 +30,15 @@ _DAMAGED_NPZ = (
 
 
 @contextmanager
+def failing_to(verb: str, name: object) -> Iterator[None]:
+    """Turns what the system refuses into our error."""
+    try:
+        yield
+    except OSError as error:
+        raise Error(f"cannot {verb} {name}: {error.strerror or error}") from None
+
+
+@contextmanager
 def atomic_write(path: PathLike) -> Iterator[BinaryIO]:
     """A file that replaces `path` if the block succeeds, and leaves no trace otherwise.
 
@@ -106,17 +115,15 @@ def hidden_beside(path: Path, suffix: str) -> Path:
 
 def stamp(path: PathLike) -> tuple[str, int, int]:
     """What changes when a file does."""
-    try:
+    with failing_to("read", path):
         status = Path(path).stat()
-    except OSError as error:
-        raise Error(f"cannot read {path}: {error.strerror or error}") from None
     return str(Path(path).absolute()), status.st_size, status.st_mtime_ns
 
 
 def read_arrays(path: PathLike) -> dict[str, np.ndarray]:
     """The arrays of an .npz file, never through pickle."""
     try:
-        with Path(path).open("rb") as file:
+        with failing_to("read", path), Path(path).open("rb") as file:
             # numpy takes any other file for a pickle, and skips the checksum of a shortened array.
             with zipfile.ZipFile(file) as archive:
                 if damaged := archive.testzip():
@@ -127,8 +134,6 @@ def read_arrays(path: PathLike) -> dict[str, np.ndarray]:
                 arrays = {name.removesuffix(".npy"): members[name] for name in names}
         if others := [name for name, array in arrays.items() if isinstance(array, bytes)]:
             raise ValueError(f"{others[0]} is not an array")
-    except OSError as error:
-        raise Error(f"cannot read {path}: {error.strerror or error}") from None
     except _DAMAGED_NPZ as error:
         is_pickle = "Object arrays" in str(error)
         cause = "it holds pickled objects, which are never loaded" if is_pickle else error

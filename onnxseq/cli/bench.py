@@ -15,7 +15,8 @@ from onnxseq.checking.loop import serving_backends
 from onnxseq.checking.report import table
 from onnxseq.checking.timing import time_interleaved
 from onnxseq.checking.tolerance import Tolerance
-from onnxseq.cli import common, datafiles
+from onnxseq.cli import common
+from onnxseq.datasets.sample import read_sample
 from onnxseq.errors import printable
 from onnxseq.model.reading import read_model
 from onnxseq.model.signature import Signature
@@ -93,7 +94,7 @@ def _tolerance(path: str, model: onnx.ModelProto, feeds: Feeds) -> float:
 def _batches(model: onnx.ModelProto, options: argparse.Namespace) -> list[Feeds]:
     signature = Signature.of(model)
     if options.inputs is not None:
-        sample = datafiles.read_sample(options.inputs, model, signature, options.batch_size)
+        sample = read_sample(options.inputs, model, signature, options.batch_size)
         return [flatten(signature, (), sample)]
     cases = Cases(model)
     return [cases.sentences(options.batch_size, seed) for seed in range(_GENERATED_BATCHES)]

@@ -5,7 +5,8 @@ from __future__ import annotations
 import argparse
 
 from onnxseq.api.pack import pack_and_report
-from onnxseq.cli import common, datafiles
+from onnxseq.cli import common
+from onnxseq.datasets.sample import read_sample
 from onnxseq.files import refuse_to_overwrite
 from onnxseq.model.reading import read_model
 from onnxseq.model.signature import Signature
@@ -30,7 +31,7 @@ def main(options: argparse.Namespace) -> int:
     sample = None
     if options.inputs is not None:
         model = read_model(options.model, external_data=False)
-        sample = datafiles.read_sample(options.inputs, model, Signature.of(model), _MOST_LINES)
+        sample = read_sample(options.inputs, model, Signature.of(model), _MOST_LINES)
     _, report = pack_and_report(
         options.model,
         options.output,

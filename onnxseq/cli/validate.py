@@ -10,7 +10,8 @@ from onnxseq.checking.compare import TOLERANCE
 from onnxseq.checking.progress import Progress
 from onnxseq.checking.report import Report, failures
 from onnxseq.checking.validate import validator_for
-from onnxseq.cli import common, datafiles
+from onnxseq.cli import common
+from onnxseq.datasets.sample import read_sample
 from onnxseq.model.weight_store import WeightStore
 
 _MOST_LINES = 256
@@ -45,6 +46,6 @@ def _validate(model: onnx.ModelProto, options: argparse.Namespace, progress: Pro
     if options.inputs is None:
         cases = validator.generated()
     else:
-        sample = datafiles.read_sample(options.inputs, model, validator.signature, _MOST_LINES)
+        sample = read_sample(options.inputs, model, validator.signature, _MOST_LINES)
         cases = [validator.given(sample)]
     return validator.run(cases, progress)

@@ -10,10 +10,9 @@ from importlib.metadata import version
 from onnxseq.analysis.roles import POSITIONS
 from onnxseq.datasets.opening import Opened
 from onnxseq.datasets.options import Settings
-from onnxseq.datasets.places import failing_to
 from onnxseq.datasets.read.sources import PARQUET, Source
 from onnxseq.datasets.wiring import Wiring
-from onnxseq.files import stamp
+from onnxseq.files import failing_to, stamp
 
 _RECORDS = 2  # The version of journals and receipts, and of where chunks end.
 _FIRST_SETTINGS = ("columns", "batch_steps", "tokenizer", "max_tokens", "pool", "normalize")
@@ -44,7 +43,7 @@ def earlier_identities(
 
 
 def _stamp(source: Source) -> tuple[str, int, int]:
-    with failing_to("read", source.place):
+    with failing_to("read", source.place.shown):
         return source.place.stamp()
 
 

@@ -19,7 +19,7 @@ from filelock import lock_descriptor
 
 from onnxseq.datasets.scoring import Part
 from onnxseq.errors import Error
-from onnxseq.files import hidden_beside, remove_locked
+from onnxseq.files import failing_to, hidden_beside, remove_locked
 
 _HEADER = struct.Struct("<IQQ")
 
@@ -35,7 +35,7 @@ class Journal:
         """It goes on with a job of any of these names, or starts one with the first."""
         self.path = journal_path(output)
         self._output = output
-        try:
+        with failing_to("write", output):
             self._file = self._lock()
             self._descriptor = self._file.fileno()
             self._end = 0
@@ -51,8 +51,6 @@ class Journal:
             os.ftruncate(self._descriptor, self._end)
             if not same:
                 self._append(names[0], b"")
-        except OSError as error:
-            raise Error(f"cannot write {output}: {error.strerror}") from None
 
     def add(self, part: Part) -> None:
         self._append(part[:-1], part.content)

@@ -20,7 +20,7 @@ from onnxseq.files import stamp
 from onnxseq.model.protos import serialize
 from onnxseq.model.reading import ModelSource, read_model
 from onnxseq.runtime.runner import Runner
-from onnxseq.text.model import TextModel
+from onnxseq.text.model import TextModel, pipeline_of
 from onnxseq.text.pipeline import Pipeline
 from onnxseq.text.settings import SETTINGS_KEY
 from onnxseq.text.sources import is_name_or_folder
@@ -53,7 +53,7 @@ def open_model(model: Model, settings: Settings, backend: str, threads: int | No
     if isinstance(model, TextModel):
         if settings.revision:
             raise Error("a revision goes with a model's name, not with a TextModel")
-        own = model._pipeline
+        own = pipeline_of(model)
         return _open_text(own.unchanged_path(), own.settings.max_tokens, settings, backend, threads)
     if isinstance(model, str | os.PathLike) and is_name_or_folder(model):
         return _open_text(model, None, settings, backend, threads)

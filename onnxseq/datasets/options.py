@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from numbers import Integral
 
 from onnxseq.batching.batcher import BATCH_STEPS
 from onnxseq.batching.outputs import POOLS
 from onnxseq.errors import Error
 from onnxseq.runtime.backends.options import MAX_THREADS
+from onnxseq.text.pipeline import positive
 
 
 @dataclass(frozen=True)
@@ -66,6 +66,5 @@ class Means:
 
 def _check_counts(**counts: object) -> None:
     for name, count in counts.items():
-        is_whole = isinstance(count, Integral) and not isinstance(count, bool)
-        if count is not None and not (is_whole and int(count) > 0):  # type: ignore[call-overload]
-            raise Error(f"expected {name} to be a positive whole number, got {count!r}")
+        if count is not None:
+            positive(count, name)

@@ -160,14 +160,6 @@ def locate(path: str) -> Place:
     return InStore(name, inner.rstrip("/"), store)
 
 
-@contextmanager
-def failing_to(verb: str, place: Place) -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        raise Error(f"cannot {verb} {place.shown}: {error.strerror or error}") from None
-
-
 def _address(path: str) -> re.Match[str] | None:
     return None if os.path.lexists(path) else _ADDRESS.match(path)
 

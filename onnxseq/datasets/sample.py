@@ -1,8 +1,9 @@
-"""The first rows of a data set as one batch, for the commands that take sample inputs."""
+"""One batch from a file, for the commands that take sample inputs."""
 
 from __future__ import annotations
 
 from contextlib import closing
+from typing import Any
 
 import numpy as np
 import onnx
@@ -11,13 +12,25 @@ from onnxseq.analysis.roles import DATA, roles_for_rows
 from onnxseq.batching import batches
 from onnxseq.batching.cells import Faults
 from onnxseq.datasets.columns import bind_columns
+from onnxseq.datasets.one_batch import from_arrays, is_npz, read_npz
 from onnxseq.datasets.places import locate, shown
 from onnxseq.datasets.read.sources import find_sources, read_chunks
 from onnxseq.errors import Error, InputError
+from onnxseq.model.signature import Signature, leaves
 from onnxseq.runtime.feeds import Feeds
 
 
-def first_rows(path: str, model: onnx.ModelProto, most: int) -> Feeds:
+def read_sample(
+    path: str, model: onnx.ModelProto, signature: Signature, most: int
+) -> dict[str, Any]:
+    """By input name: an .npz file, or the first rows of a data set."""
+    if is_npz(path):
+        return read_npz(path, signature)
+    feeds = _first_rows(path, model, most)
+    return {port.name: from_arrays(port, feeds) for port in leaves(signature.inputs)}
+
+
+def _first_rows(path: str, model: onnx.ModelProto, most: int) -> Feeds:
     with closing(read_chunks(find_sources([locate(path)], False, lambda note: None))) as chunks:
         chunk = next(filter(len, chunks), None)
     if chunk is None:

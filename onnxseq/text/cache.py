@@ -15,7 +15,7 @@ from filelock import FileLock
 
 from onnxseq.errors import Error
 from onnxseq.extras import require
-from onnxseq.files import atomic_write
+from onnxseq.files import atomic_write, failing_to
 
 _MODEL, _SIZES = "model.onnx", "sizes.json"
 
@@ -93,8 +93,5 @@ def _code() -> str:
 
 
 def _digest(path: Path) -> str:
-    try:
-        with path.open("rb") as file:
-            return hashlib.file_digest(file, "sha256").hexdigest()
-    except OSError as error:
-        raise Error(f"cannot read {path}: {error.strerror or error}") from None
+    with failing_to("read", path), path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()

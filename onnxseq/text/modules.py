@@ -11,6 +11,7 @@ import onnx_ir as ir
 
 from onnxseq.errors import Error
 from onnxseq.extras import require
+from onnxseq.files import failing_to
 from onnxseq.graph.building import FLOAT, INT64, Op, constant
 from onnxseq.text.settings import EMBEDDING, parse, typed
 
@@ -144,10 +145,8 @@ def read_module(kind: str, folder: Path) -> Module:
 
 
 def read(path: Path, kind: type[_T]) -> _T:
-    try:
+    with failing_to("read", path):
         return parse(path.read_bytes(), kind, path)
-    except OSError as error:
-        raise Error(f"cannot read {path}: {error.strerror or error}") from None
 
 
 def activation_named(path: str, known: tuple[str, ...]) -> Any:

@@ -14,7 +14,7 @@ from support import assert_close, parse, run_program, run_python
 import onnxseq
 from onnxseq import nn
 from onnxseq.cli import main
-from onnxseq.cli.datafiles import read_sample
+from onnxseq.datasets.sample import read_sample
 from onnxseq.model.signature import Signature
 
 IDS = [[1, 2, 3], [], [8]]

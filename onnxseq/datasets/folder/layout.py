@@ -21,10 +21,11 @@ from typing import BinaryIO, NamedTuple
 from filelock import lock_descriptor
 
 from onnxseq.datasets.folder.plan import Key
-from onnxseq.datasets.places import OnDisk, Place, failing_to
+from onnxseq.datasets.places import OnDisk, Place
 from onnxseq.datasets.read.sources import REQUESTS_AT_ONCE
 from onnxseq.datasets.scoring import Part
 from onnxseq.errors import Error
+from onnxseq.files import failing_to
 
 _STATE, _SUCCESS, _JOB, _LOCK = "_onnxseq", "_SUCCESS", "job", "lock"
 _PART = re.compile(r"part-(\d{6,})-(\d{6,})\.(parquet|jsonl|jsonl\.gz)")
@@ -48,12 +49,12 @@ class Folder:
     @contextmanager
     def writing(self, target: Place) -> Iterator[BinaryIO]:
         draft = self._state / f"draft-{secrets.token_hex(8)}"
-        with failing_to("write", target), target.writing(draft) as file:
+        with failing_to("write", target.shown), target.writing(draft) as file:
             yield file
 
     def record_schema(self, key: Key, schema: bytes) -> None:
         """For a part that has been written again."""
-        with failing_to("read", self.place):
+        with failing_to("read", self.place.shown):
             if receipt := self._receipt(key):
                 self.sign(receipt._replace(part=receipt.part._replace(content=schema)))
 
@@ -68,7 +69,7 @@ class Folder:
 
     def check_shared(self) -> None:
         """Or each machine would write to a disk of its own."""
-        with failing_to("read", self.place):
+        with failing_to("read", self.place.shown):
             if self._owner() != self.job:
                 raise Error(
                     f"a worker on {socket.gethostname()} does not see {self.place.shown}: "
@@ -78,20 +79,20 @@ class Folder:
     @contextmanager
     def claimed(self) -> Iterator[bool]:
         """Empties it of any other job's parts, and says whether there were some."""
-        with failing_to("write", self.place):
+        with failing_to("write", self.place.shown):
             self._refuse_strangers()
             self.place.make_folder()
             self._state.make_folder()
             lock = self._lock()
         with lock:
-            with failing_to("write", self.place):
+            with failing_to("write", self.place.shown):
                 (self.place / _SUCCESS).remove()
                 stale = self._clear() if self._owner() != self.job else False
             yield stale
 
     def receipts(self) -> list[Receipt]:
         """Of the parts that are there."""
-        with failing_to("read", self.place), ThreadPoolExecutor(REQUESTS_AT_ONCE) as pool:
+        with failing_to("read", self.place.shown), ThreadPoolExecutor(REQUESTS_AT_ONCE) as pool:
             signed = {entry.name for entry in self._state.children()}
             names = (_PART.fullmatch(entry.name) for entry in self.place.children())
             keys = sorted(Key(int(name[1]), int(name[2])) for name in names if name)
@@ -99,7 +100,7 @@ class Folder:
             return [receipt for receipt in found if receipt]
 
     def finish(self) -> None:
-        with failing_to("write", self.place):
+        with failing_to("write", self.place.shown):
             _remove(entry for entry in self._state.children() if entry.name.startswith("draft-"))
         with self.writing(self.place / _SUCCESS):
             pass

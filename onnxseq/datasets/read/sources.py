@@ -10,13 +10,14 @@ from urllib.parse import unquote
 
 from natsort import natsorted
 
-from onnxseq.datasets.places import InStore, Place, failing_to
+from onnxseq.datasets.places import InStore, Place
 from onnxseq.datasets.read.chunks import Chunk
 from onnxseq.datasets.read.lines import Lines, read_lines
 from onnxseq.datasets.read.parquet import read_parquet
 from onnxseq.datasets.read.parquet_files import group_sizes
 from onnxseq.datasets.read.tables import read_table
 from onnxseq.errors import Error
+from onnxseq.files import failing_to
 
 MAX_FOLDER_DEPTH = 32
 REQUESTS_AT_ONCE = 16  # A store takes long to answer each.
@@ -67,7 +68,7 @@ def find_sources(places: Sequence[Place], text: bool, note: Callable[[str], None
     """Plain text is read only with `text`."""
     sources = []
     for place in places:
-        with failing_to("read", place):
+        with failing_to("read", place.shown):
             if place.is_folder():
                 sources += _in_folder(place, text, note)
                 continue
@@ -103,7 +104,7 @@ def row_groups(sources: Sequence[Source]) -> list[list[int] | None]:
 
 def _kind(place: Place) -> str | None:
     kind = kind_by_name(place.name)
-    with failing_to("read", place):
+    with failing_to("read", place.shown):
         place.stamp()  # A broken link is lost data.
         if place.is_file() and not (kind and isinstance(place, InStore)):
             with place.open(buffered=False) as file:
@@ -133,7 +134,7 @@ def _in_folder(folder: Place, text: bool, note: Callable[[str], None]) -> list[S
 def _walk(folder: Place, constants: dict[str, str | None], depth: int) -> Iterator[Source]:
     if depth > MAX_FOLDER_DEPTH:
         raise Error(f"folders nest more than {MAX_FOLDER_DEPTH} deep, or link to themselves")
-    with failing_to("read", folder):
+    with failing_to("read", folder.shown):
         entries = {entry.name: entry for entry in folder.children()}
     if "_delta_log" in entries:
         raise Error(

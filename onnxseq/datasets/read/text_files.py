@@ -11,8 +11,9 @@ from collections.abc import Generator, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
-from onnxseq.datasets.places import Place, failing_to
+from onnxseq.datasets.places import Place
 from onnxseq.errors import Error
+from onnxseq.files import failing_to
 
 MAX_LINE = 2**28  # characters
 ZIP = b"PK\x03\x04"
@@ -53,7 +54,7 @@ def _open_text(
     """Perhaps gzipped. A byte order mark, as Windows tools write, overrules `encoding`."""
     path = place.shown
     try:
-        with failing_to("read", place), ExitStack() as stack:
+        with failing_to("read", path), ExitStack() as stack:
             raw: Any = sys.stdin.buffer if path == "-" else stack.enter_context(place.open())
             if raw.peek(2)[:2] == b"\x1f\x8b":
                 raw = gzip.GzipFile(fileobj=raw)

@@ -6,14 +6,14 @@ import os
 from collections.abc import Sequence
 from contextlib import suppress
 
-from onnxseq.datasets.places import InStore, Place, failing_to
+from onnxseq.datasets.places import InStore, Place
 from onnxseq.datasets.read.sources import JSON_LINES, PARQUET, TABLES, is_other_format, kind_by_name
 from onnxseq.datasets.write.json_lines import JsonLines
 from onnxseq.datasets.write.npz import Npz
 from onnxseq.datasets.write.parquet import Parquet
 from onnxseq.datasets.write.scored import Format
 from onnxseq.errors import Error
-from onnxseq.files import is_device
+from onnxseq.files import failing_to, is_device
 
 
 def format_for(output: str | None, with_nulls: bool = False) -> Format:
@@ -42,7 +42,7 @@ def parts_format(folder: Place, with_nulls: bool) -> tuple[Format, str]:
 
 
 def names_folder(output: str, place: Place) -> bool:
-    with failing_to("write", place):
+    with failing_to("write", place.shown):
         if not isinstance(place, InStore):
             with suppress(FileNotFoundError):
                 place.stamp()  # From Python 3.14, `is_dir` hides a name that is too long.
