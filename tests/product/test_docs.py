@@ -1,5 +1,6 @@
 """The docs' examples run, generated pages are current, and committed models still work."""
 
+import argparse
 import re
 import shlex
 import shutil
@@ -13,6 +14,7 @@ from support.generated_docs import PAGES
 import onnxseq
 from onnxseq import nn
 from onnxseq.cli import main
+from onnxseq.cli.commands import COMMANDS
 
 DOCS = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 MODELS = sorted((ROOT / "models").glob("*.onnx"))
@@ -25,7 +27,7 @@ def marked(page):
 
 
 @pytest.mark.parametrize("page", list(map(marked, DOCS)))
-def test_examples_run_and_links_resolve(page, tmp_path, monkeypatch):
+def test_examples_run(page, tmp_path, monkeypatch):
     """Runs each `python` block, and each `$ onnxseq` line of a `console` block, in order."""
     monkeypatch.chdir(tmp_path)
     monkeypatch.syspath_prepend(tmp_path)
@@ -36,8 +38,20 @@ def test_examples_run_and_links_resolve(page, tmp_path, monkeypatch):
             exec(compile(code, page.name, "exec"), names)
         for command in re.findall(r"^\$ onnxseq (.*)", code, re.M):
             assert main(shlex.split(command, comments=True)) == 0, command
-    for target in re.findall(r"\]\((?!http)([^)#]+)", text):
-        assert (page.parent / target).exists(), target
+
+
+def anchors(page):
+    """Those of its headings, as GitHub makes them."""
+    headings = re.findall(r"^#+ (.*)", page.read_text().lower(), re.M)
+    return {re.sub(r"[^\w -]", "", heading).replace(" ", "-") for heading in headings}
+
+
+@pytest.mark.parametrize("page", DOCS, ids=lambda page: page.name)
+def test_links_resolve(page):
+    for name, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
+        target = page.parent / name if name else page
+        assert target.exists(), name
+        assert not anchor or anchor in anchors(target), f"{name}#{anchor}"
 
 
 @pytest.mark.parametrize("name", PAGES)
@@ -48,6 +62,15 @@ def test_generated_pages_are_current(name):
 def test_every_layer_is_documented():
     page = (ROOT / "docs" / "layers.md").read_text()
     assert [name for name in nn.__all__ if not re.search(rf"`(nn\.)?{name}\b", page)] == []
+
+
+def test_every_public_name_and_flag_is_mentioned():
+    text = "".join(page.read_text() for page in DOCS)
+    names = [*onnxseq.__all__, *(f"onnxseq {command}" for command in COMMANDS)]
+    for command in COMMANDS.values():
+        command.add_arguments(parser := argparse.ArgumentParser())
+        names += re.findall(r"--[\w-]+", parser.format_usage())
+    assert [name for name in names if not re.search(rf"{name}(?![\w-])", text)] == []
 
 
 @pytest.mark.parametrize("path", MODELS, ids=lambda path: path.name)

@@ -1,4 +1,4 @@
-"""Worked examples of the operators. The tests run them, and docs/operators.md prints them."""
+"""Worked examples of the operators. The tests run them, and docs/operators.md links to them."""
 
 from onnxseq.ops.crf import CRFViterbi
 from onnxseq.ops.ctc import CTCAlign, CTCGreedy

@@ -33,7 +33,7 @@ def axis_of(dim):
 
 
 def single_layer(framework, name):
-    """The layer of a case that is one of ours alone, by the table in docs/torch7-bigdl.md."""
+    """The layer of a case that is one of ours alone, by the rules in docs/layers.md."""
     source = TORCH7[name]["lua"] if framework == "torch7" else BIGDL[name]["model"]
     match = re.fullmatch(
         r"(?:nn\.)?(Narrow|NarrowTable|Replicate|PaddingReshape)\(([^()]*)\)", source

@@ -1,4 +1,4 @@
-"""Rewrites the table in docs/pytorch.md: three exporters on the same modules."""
+"""Rewrites the table in docs/export.md: three exporters on the same modules."""
 
 import logging
 import multiprocessing
@@ -15,7 +15,7 @@ from torch.utils._pytree import tree_leaves, tree_map
 import onnxseq
 from support.torch_models import MODELS, WithLoop
 
-PAGE = Path(__file__).parents[2] / "docs" / "pytorch.md"
+PAGE = Path(__file__).parents[2] / "docs" / "export.md"
 EXAMPLE, OTHERS = [7, 13, 5, 11, 9], ([3, 17, 1, 8, 17, 2], [2, 6])
 ROWS = {**MODELS, "Python loop over time": WithLoop}
 
