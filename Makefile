@@ -16,7 +16,7 @@ NATIVE := $(shell find native -type f)
 demo: .venv/.demo
 	$(BIN)/python benchmarks/demo.py $(TEXT)
 
-include .ci/outside.mk .ci/versions.mk
+include .ci/outside.mk .ci/versions.mk .ci/wheels.mk
 
 test: .venv/.test
 	$(PYTEST) --maxprocesses 8 -m "not (outside or slow or downloads)"

@@ -44,12 +44,20 @@ inline bool is_usable(const float* scores, Size count) {
 
 // The index of the first of the highest scores. A NaN counts as +inf.
 inline Size best_of(const float* scores, Size count) {
-  float top = -kInfinity;
-#pragma omp simd reduction(max : top)
-  for (Size i = 0; i < count; ++i) {
-    const float score = scores[i] < kInfinity ? scores[i] : kInfinity;
+  const auto raise = [](float& top, float score) {
+    score = score < kInfinity ? score : kInfinity;
     top = score > top ? score : top;
+  };
+  // A maximum for each lane, since Clang will not reorder a single one.
+  constexpr Size kRuns = 8;
+  float top = -kInfinity, tops[kRuns] = {top, top, top, top, top, top, top, top};
+  Size i = 0;
+  for (; i + kRuns <= count; i += kRuns) {
+#pragma omp simd
+    for (Size j = 0; j < kRuns; ++j) raise(tops[j], scores[i + j]);
   }
+  for (; i < count; ++i) raise(top, scores[i]);
+  for (const float score : tops) raise(top, score);
   Size best = 0;
   while (scores[best] < top) ++best;
   return best;

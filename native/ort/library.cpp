@@ -5,7 +5,11 @@
 
 #include "ort/boundary.h"
 
+#ifdef _WIN32
+#define ONNXSEQ_EXPORT extern "C" __declspec(dllexport)
+#else
 #define ONNXSEQ_EXPORT extern "C" __attribute__((visibility("default")))
+#endif
 
 namespace onnxseq {
 namespace {

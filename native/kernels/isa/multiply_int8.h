@@ -52,9 +52,9 @@ inline Words add_dot(Words sums, Words a, Words b) {
 }
 
 #ifdef __ARM_FEATURE_DOTPROD
-constexpr bool kNeedsOffsets = false;  // Its bytes are signed on both sides.
+constexpr bool kDotIsSigned = true;  // on both sides
 #else
-constexpr bool kNeedsOffsets = true;
+constexpr bool kDotIsSigned = false;
 #endif
 
 // Without this, GCC regroups a tile's integer sums and runs out of registers.
@@ -88,6 +88,7 @@ struct Int8Tiles {
     const auto each = [](auto visit) ONNXSEQ_INLINE { for_each_sum<Rows, Vectors>(visit); };
 
     Words sums[Rows][Vectors];
+    constexpr bool kNeedsOffsets = Room != Headroom::kNone || !kDotIsSigned;
     const Words* const offsets = reinterpret_cast<const Words*>(p.b_offsets) + vector;
     each([&](int i, int j) { sums[i][j] = kNeedsOffsets ? offsets[j] : Words{}; });
     constexpr Size kWords = kFetchEvery / 4, kStep = Room == Headroom::kFours ? 2 : 1;
