@@ -1,0 +1,8 @@
+// bcryptprimitives.dll, which Rust programs such as tokenizers load, and Wine 8 lacks.
+#include <windows.h>
+
+#include <ntsecapi.h>
+
+__declspec(dllexport) BOOL WINAPI ProcessPrng(BYTE* data, SIZE_T size) {
+  return RtlGenRandom(data, (ULONG)size);
+}
