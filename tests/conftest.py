@@ -1,5 +1,7 @@
 import gc
 import os
+import sys
+from contextlib import suppress
 
 # The suite runs one process per core, so more threads would only get in each other's way.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
@@ -72,3 +74,16 @@ def rng():
 @pytest.fixture(autouse=True)
 def _same_weights_in_any_order():
     nn.seed(0)
+
+
+@pytest.fixture(autouse=sys.platform == "win32")
+def _skip_without_links(monkeypatch, tmp_path):  # pytest makes a link to that folder.
+    """Windows makes them only for some users. Wine 8 says that it has, and makes none."""
+
+    def symlink(target, link, *args, make=os.symlink):
+        with suppress(OSError):
+            make(target, link, *args)
+        if not os.path.lexists(link):
+            pytest.skip("needs symbolic links")
+
+    monkeypatch.setattr(os, "symlink", symlink)

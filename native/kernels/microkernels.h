@@ -6,7 +6,7 @@
 
 namespace onnxseq {
 
-using Size = std::ptrdiff_t;
+using Size = std::int64_t;  // As in tensors. On macOS, ptrdiff_t is another type.
 
 constexpr Size kCacheLine = 64;  // bytes
 

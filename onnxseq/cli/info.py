@@ -5,8 +5,11 @@ from __future__ import annotations
 import argparse
 import math
 import platform
+import textwrap
 from collections import Counter
+from collections.abc import Iterator
 from importlib.metadata import PackageNotFoundError, version
+from itertools import zip_longest
 from typing import Any
 
 import onnx
@@ -23,6 +26,7 @@ from onnxseq.runtime.backends import native
 from onnxseq.runtime.backends.onnxruntime import EXTENSIONS_DOMAINS
 
 _PACKAGES = ("onnxseq", "onnx", "onnxruntime", "onnxruntime-extensions", "numpy")
+_KERNELS = "native kernels"
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -41,12 +45,18 @@ def main(options: argparse.Namespace) -> int:
         raise Error("--weights is for a BigDL file")
     elif options.model is None:
         facts = _install()
-        text = table(["part", "this install"], facts.items())
+        text = table(["part", "this install"], _wrapped(facts))
     else:
         facts = _model(read_model(options.model, external_data=False), options.backend)
         text = _format_model(facts)
     common.show(options, facts, text)
     return 0
+
+
+def _wrapped(facts: dict[str, Any]) -> Iterator[tuple[str, str]]:
+    for name, fact in facts.items():
+        lines = textwrap.wrap(fact) if name == _KERNELS else [fact]
+        yield from zip_longest([name], lines, fillvalue="")
 
 
 def _install() -> dict[str, Any]:
@@ -63,7 +73,7 @@ def _install() -> dict[str, Any]:
     kernels = native.kernels()
     return facts | {
         "instruction set": kernels.instruction_set,
-        "native kernels": ", ".join(sorted(name for _, name in kernels.operators)),
+        _KERNELS: ", ".join(sorted(name for _, name in kernels.operators)),
         "default backend": "native",
     }
 

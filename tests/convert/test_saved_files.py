@@ -8,6 +8,7 @@ import warnings
 import numpy as np
 import pytest
 from support import assert_close, numbers
+from support.fuzzing import examples, mutated
 from support.oracle_cases import ORACLE, recorded
 from support.saved_cases import example, files
 from support.saved_writers import Function, Storage, Tensor, lua, scala, write_t7
@@ -137,28 +138,11 @@ def test_a_file_that_is_cut_short_is_an_error(framework, name, path, rng):
             onnxseq.export(path, (example(framework, name),), weights=weights)
 
 
-def mutated(content, rng):
-    content = bytearray(content)
-    for _ in range(rng.integers(1, 4)):
-        at, choice = rng.integers(len(content)), rng.integers(4)
-        if choice == 0:
-            content[at] ^= 1 << rng.integers(8)
-        elif choice == 1:
-            content[at] = rng.integers(256)
-        elif choice == 2:
-            extreme = [b"\xff\xff\xff\x7f", b"\xff" * 4, bytes(4), b"9999"][rng.integers(4)]
-            content[at : at + 4] = extreme
-        else:
-            start = rng.integers(len(content))
-            content[at : at + 8] = content[start : start + 8]
-    return content
-
-
 @pytest.mark.parametrize(("framework", "name"), FUZZED)
 def test_a_mutated_file_converts_or_is_an_error(framework, name, path, rng):
     source, weights = files(framework, name)
     x, refused = example(framework, name), 0
-    for _ in range(25):
+    for _ in range(examples(25)):
         path.write_bytes(mutated(source.read_bytes(), rng))
         try:
             tracemalloc.start()

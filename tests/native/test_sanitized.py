@@ -1,6 +1,5 @@
 """The library under AddressSanitizer and UndefinedBehaviorSanitizer, inside onnxruntime."""
 
-import os
 from contextlib import ExitStack
 from copy import deepcopy
 from pathlib import Path
@@ -13,6 +12,7 @@ from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 from onnx import helper
 from support import ROOT, assert_close, kernel_checks, need
+from support.fuzzing import examples
 from support.kernel_cases import CASES
 from support.node_edits import EDITS, Node
 from support.replay import Crashed, Refused, Replay, runtime_in
@@ -24,7 +24,7 @@ from onnxseq.runtime.backends import native
 pytestmark = pytest.mark.outside
 BUILD = ROOT / "build"
 LIMITS = ("baseline", "avx2", "avxvnni", "avx512", "avx512vnni")
-EXAMPLES = int(os.environ.get("ONNXSEQ_TEST_EXAMPLES", "10"))
+EXAMPLES = examples(10)
 # Without shrinking, since the first crash ends the program.
 generated = settings(max_examples=EXAMPLES, phases=[Phase.generate])
 

@@ -1,13 +1,12 @@
 """The operators of training: on every backend, and against finite differences."""
 
-import os
-
 import numpy as np
 import pytest
 from hypothesis import given, settings
 from support import assert_close, kernel_checks, node_model, numbers, run_node
 from support.attention_inputs import LOWEST, PLAIN_RULES, attention_inputs
 from support.dense_inputs import arranged, dense_parts
+from support.fuzzing import examples
 from support.kernel_cases import CASES
 
 import onnxseq
@@ -15,7 +14,7 @@ from onnxseq.ops import dense
 from onnxseq.ops.attention import DroppingAttention, GeneralAttention
 from onnxseq.ops.dropout import SeededDropout
 
-EXAMPLES = int(os.environ.get("ONNXSEQ_TEST_EXAMPLES", "3"))
+EXAMPLES = examples(3)
 NAMES = ["AttentionGrad", "DroppingAttention", "GeneralAttentionGrad", "SeededDropout"]
 NAMES += ["Activation", "ActivationGrad", "DenseGrad", "NormGrad", "GatherGrad", "SumOfSquares"]
 

@@ -1,18 +1,17 @@
 """Whatever `pack` accepts equals its source, on sizes and values that `pack` never saw."""
 
-import os
-
 import numpy as np
 import onnx
 import pytest
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 from support import assert_close, numbers, parse
+from support.fuzzing import examples
 from support.pack_checks import count
 
 import onnxseq
 
-EXAMPLES = int(os.environ.get("ONNXSEQ_TEST_EXAMPLES", 15))
+EXAMPLES = examples(15)
 SPECIAL = 103
 # The last is beyond what `pack` tries, so only a proof or a guard can be right about it.
 limits = st.sampled_from([7, 60, 1100])

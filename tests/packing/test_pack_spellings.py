@@ -1,7 +1,5 @@
 """However an attention is written, `pack` takes it over, and gives what PyTorch gives."""
 
-import os
-
 import numpy as np
 import pytest
 import torch
@@ -10,6 +8,7 @@ from hypothesis import strategies as st
 from support import assert_close, numbers, parse
 from support import attention_modules as modules
 from support.architectures import export, feeds_for
+from support.fuzzing import examples
 from support.pack_checks import assert_like_module, assert_same, count, unseen_masks
 from support.pack_sources import torchscript
 from support.product_rows import nodes_run, product_rows, rows_of, squares_of
@@ -17,7 +16,7 @@ from support.product_rows import nodes_run, product_rows, rows_of, squares_of
 import onnxseq
 from onnxseq.api.pack import pack_and_report
 
-EXAMPLES = int(os.environ.get("ONNXSEQ_TEST_EXAMPLES", 2))
+EXAMPLES = examples(2)
 MOSTLY_PADDING = np.arange(41) < np.array([[41], [2], [4]])
 MASKS = [name for name in modules.MASKS if name != "none"]
 TABLES = (modules.PRODUCTS, modules.BIASES, modules.RULES, MASKS, modules.ENDINGS)

@@ -219,6 +219,7 @@ class Lines:
         for name in self.names():
             values = [row.get(name) for row in rows]
             try:
+                name.encode()  # JSON can spell half a character, and Arrow cannot.
                 try:
                     columns[name] = _arrow_array(pa, values)
                 except (pa.ArrowException, ValueError, OverflowError):
