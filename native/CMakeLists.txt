@@ -51,6 +51,7 @@ target_link_libraries(onnxseq PRIVATE Threads::Threads)
 if(CMAKE_SYSTEM_NAME STREQUAL "Linux")
   # onnxruntime unloads a library with the last session, while its threads still own our scratch.
   target_link_options(onnxseq PRIVATE "LINKER:-z,nodelete")
+  target_link_options(onnxseq PRIVATE "LINKER:--version-script=${CMAKE_SOURCE_DIR}/exports.map")
 endif()
 
 function(add_microkernels isa source lanes registers)

@@ -12,6 +12,7 @@ from support.replay import Replay, runtime_in
 
 pytestmark = pytest.mark.outside
 BUILD = ROOT / "build" / "aarch64"
+LIBRARY = ROOT / os.environ.get("ONNXSEQ_TEST_AARCH64", BUILD / "libonnxseq.so")
 # qemu passes the host's /proc/cpuinfo on, and an x86 one crashes onnxruntime as it loads.
 CORE = """processor\t: {}
 Features\t: fp asimd
@@ -33,7 +34,7 @@ def replay(request, monkeypatch, tmp_path):
     (tmp_path / "proc").mkdir()
     (tmp_path / "proc" / "cpuinfo").write_text("".join(map(CORE.format, range(os.cpu_count()))))
     qemu = ("qemu-aarch64", "-cpu", "neoverse-n1", "-L", tmp_path)
-    files = (BUILD / "replay", runtime_in(BUILD / "onnxruntime"), BUILD / "libonnxseq.so")
+    files = (BUILD / "replay", runtime_in(BUILD / "onnxruntime"), LIBRARY)
     monkeypatch.setattr(kernel_checks, "open_with", Replay.open)
     with Replay(*qemu, *files, ONNXSEQ_MAX_ISA=request.param) as replay:
         assert replay.instruction_set == request.param

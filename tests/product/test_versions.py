@@ -22,6 +22,8 @@ def test_the_oldest_environment_is_at_the_floors():
     project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
     assert project["requires-python"] == ">={}.{}".format(*sys.version_info)
     for requirement in map(Requirement, project["dependencies"]):
+        if requirement.marker and not requirement.marker.evaluate():
+            continue
         (floor,) = requirement.specifier
         major, minor = Version(floor.version).major, Version(floor.version).minor
         assert version(requirement.name).startswith(f"{major}.{minor}."), requirement
