@@ -42,7 +42,8 @@ test-wheel-aarch64: build/wheels/manylinux_2_28_aarch64/.built .venv/.test build
 		build/aarch64/onnxruntime
 	ONNXSEQ_TEST_AARCH64=$(<D)/libonnxseq.so $(PYTEST) tests/native/test_aarch64.py
 
-# numpy needs Microsoft's C library, which comes with that Python. Wine takes only pipes as streams.
+# numpy needs Microsoft's C library, which comes with that Python. Wine takes only pipes as streams,
+# and lacks the time zones that one test needs.
 test-wheel-windows: export WINEPREFIX := $(abspath build/wine)
 test-wheel-windows: export WINEDEBUG := -all
 test-wheel-windows: export WINEDLLOVERRIDES := mscoree,mshtml=;ucrtbase,vcruntime140,vcruntime140_1,msvcp140,msvcp140_1=n
@@ -51,7 +52,8 @@ test-wheel-windows: build/wheels/win_amd64/.built build/windows/bcryptprimitives
 	$(UV) pip install --python $(TOOLS) --python-platform windows --python-version 3.11 \
 		--target build/windows/Lib/site-packages --reinstall-package onnxseq \
 		"$$(echo dist/*-win_amd64.whl)[arrow,serve]" colorama hypothesis pytest
-	: | PYTHONSAFEPATH=1 wine build/windows/python.exe $(WHEEL_TESTS) 2>&1 | cat
+	: | PYTHONSAFEPATH=1 wine build/windows/python.exe $(WHEEL_TESTS) \
+		-k "not other_parquet_columns" 2>&1 | cat
 
 build/windows/bcryptprimitives.dll: tests/programs/process_prng.c | $(ZIG)
 	$(CONDA) --platform win-64 --prefix $(abspath $(@D)) python=3.11

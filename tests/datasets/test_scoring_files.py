@@ -6,7 +6,6 @@ import gzip
 import hashlib
 import json
 import re
-import signal
 import struct
 import subprocess
 import sys
@@ -279,7 +278,7 @@ def test_any_json_is_scored_or_listed(run, values):
 
 
 KILLED_JOB = """
-import os, signal, sys
+import os, sys
 from onnxseq.cli import main
 from onnxseq.datasets import journal
 from onnxseq.datasets.read import parquet
@@ -288,7 +287,7 @@ parquet.MOST_ROWS, add = 8, journal.Journal.add
 def add_and_die(self, part):
     add(self, part)
     if self.parts == 4:
-        os.kill(os.getpid(), signal.SIGKILL)
+        os._exit(9)  # As abrupt as SIGKILL, which Windows lacks.
 journal.Journal.add = add_and_die
 main(sys.argv[1:])
 """
@@ -299,7 +298,7 @@ def test_a_killed_job_resumes(run):
     Path("out.parquet").write_text("precious")
     job = "m.onnx in.parquet -o out.parquet --json"
     killed = subprocess.run([sys.executable, "-c", KILLED_JOB, "run", *job.split()])
-    assert killed.returncode == -signal.SIGKILL
+    assert killed.returncode == 9
     assert Path("out.parquet").read_text() == "precious"
     journal = Path(".out.parquet.resume")
     whole = journal.read_bytes()
