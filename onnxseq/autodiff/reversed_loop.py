@@ -27,6 +27,7 @@ from onnxseq.graph.building import (
     zeros_like,
 )
 from onnxseq.model.editor import splice
+from onnxseq.model.for_training import padding_row
 from onnxseq.model.nodes import attribute, kind, operands
 
 
@@ -105,7 +106,7 @@ class ReversedLoop:
             return grads.get(x) or zeros_like(op, x)
 
         totals = [op.Add(s, gradient(x)) for s, x in zip(sums, self.sources, strict=False)]
-        rows = [(gradient(p.outputs[0]), op.Cast(p.inputs[1], to=INT64)) for p in self.picks]
+        rows = [_row_of(op, pick, gradient(pick.outputs[0])) for pick in self.picks]
         return [go, *map(gradient, states), *totals, *(x for pair in rows for x in pair)]
 
     def _recall(self, op: Op, back: ir.Graph, turn: Value) -> Value:
@@ -191,6 +192,13 @@ def _picks(x: Value) -> list[ir.Node]:
     indices = (operands(node, 2)[1] if kind(node) == "Gather" else None for node in readers)
     are_picks = all(index is not None and index.shape == ir.Shape([]) for index in indices)
     return readers if are_picks and all(node.graph is x.graph for node in readers) else []
+
+
+def _row_of(op: Op, pick: ir.Node, dy: Value) -> tuple[Value, Value]:
+    index = op.Cast(pick.inputs[1], to=INT64)
+    if (padding := padding_row(pick)) is not None:
+        dy = op.Where(op.Equal(index, padding), zeros_like(op, pick.outputs[0]), dy)
+    return dy, index
 
 
 def _put_back(

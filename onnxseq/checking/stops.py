@@ -11,14 +11,23 @@ from onnxseq.graph.building import rank
 from onnxseq.model.editor import editing, hand_out
 from onnxseq.model.for_training import DETACHED, PADDING_ROW, is_detach, padding_row
 from onnxseq.model.nodes import operands
+from onnxseq.model.protos import nodes_in_subgraphs
 from onnxseq.runtime.feeds import Feeds
 
 _HOLDS, _HELD, _SEEN = "stops/hold", "/held", "/seen"
 
 
 def has_stops(model: onnx.ModelProto) -> bool:
-    keys = (entry.key for node in model.graph.node for entry in node.metadata_props)
-    return not {DETACHED, PADDING_ROW}.isdisjoint(keys)
+    return any(map(_is_stop, model.graph.node))
+
+
+def has_stops_in_subgraphs(model: onnx.ModelProto) -> bool:
+    """Those have a value for each turn or branch, which no input can hold."""
+    return any(map(_is_stop, nodes_in_subgraphs(model)))
+
+
+def _is_stop(node: onnx.NodeProto) -> bool:
+    return not {DETACHED, PADDING_ROW}.isdisjoint(entry.key for entry in node.metadata_props)
 
 
 class Holding(Precise):

@@ -21,7 +21,7 @@ from onnxseq.checking.gradients import FiniteDifferences, differenced, forward_p
 from onnxseq.checking.loop import TRUTH, Comparison
 from onnxseq.checking.precise import Precise
 from onnxseq.checking.report import Check, Report, require
-from onnxseq.checking.stops import Holding, has_stops
+from onnxseq.checking.stops import Holding, has_stops, has_stops_in_subgraphs
 from onnxseq.checking.tolerance import Tolerance
 from onnxseq.errors import Error, InputError
 from onnxseq.model.editor import exposing
@@ -116,7 +116,7 @@ class Validator(Comparison):
     def checks_of_truth(self, case: Case, expected: Results) -> Iterator[Check]:
         problem = self._frozen_output(case.feeds, expected) or self._changed(case.feeds, expected)
         yield Check(case.name, TRUTH, problem=problem)
-        if self.ports is not None:
+        if self.ports is not None and not has_stops_in_subgraphs(self._forward):
             found = self._finite_differences.check(case.feeds, expected, self.tolerance.base)
             yield Check(case.name, "finite differences", found.largest, found.problem)
 
@@ -262,6 +262,8 @@ class Validator(Comparison):
 
     def _explain(self) -> None:
         notes = self.notes
+        if self.ports is not None and has_stops_in_subgraphs(self._forward):
+            notes.append("no finite differences, since a loop or a branch stops some gradients")
         if borrowed := getattr(self.reference.engine, "borrowed", None):
             names = ", ".join("::".join(filter(None, pair)) for pair in borrowed)
             notes.append(f"no reference exists for {names}, so unoptimised onnxruntime stands in")

@@ -23,6 +23,12 @@ def walk(nodes: Iterable[onnx.NodeProto]) -> Iterator[onnx.NodeProto]:
             yield from walk(graph.node)
 
 
+def nodes_in_subgraphs(model: onnx.ModelProto) -> Iterator[onnx.NodeProto]:
+    for node in model.graph.node:
+        for graph in _graphs_in(node.attribute):
+            yield from walk(graph.node)
+
+
 def all_nodes(model: onnx.ModelProto) -> Iterator[onnx.NodeProto]:
     for scope in (model.graph, *model.functions, *_graphs_in(_defaults(model))):
         yield from walk(scope.node)

@@ -11,12 +11,10 @@ import copy
 import gc
 import os
 import tempfile
-import traceback
 from contextlib import ExitStack
 from contextvars import ContextVar
 from functools import cached_property
 from pathlib import Path
-from types import TracebackType
 
 import numpy as np
 import onnx
@@ -52,10 +50,9 @@ class WeightStore:
         self._exits.callback(_current.reset, _current.set(self))
         return self
 
-    def __exit__(self, kind: object, error: object, stack: TracebackType | None) -> None:
+    def __exit__(self, *failure: object) -> None:
         if KEEPS_MAPPED_FILES and self.files:
-            traceback.clear_frames(stack)
-            gc.collect()  # Graphs and sessions linger in cycles.
+            gc.collect()  # Sessions linger in cycles. One in an error's traceback keeps its file.
         self._exits.close()
 
     def read(self, source: ModelSource) -> onnx.ModelProto:

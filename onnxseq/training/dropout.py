@@ -9,14 +9,16 @@ from collections.abc import Iterator
 from functools import partial
 
 import numpy as np
+import onnx
 import onnx_ir as ir
 
 from onnxseq.graph.building import FLOAT, Op, cast, constant, rank
 from onnxseq.graph.emit import emit
 from onnxseq.model.editor import editing, replace
-from onnxseq.model.for_training import is_detach
+from onnxseq.model.for_training import DETACHED, is_detach
 from onnxseq.model.nodes import is_used, kind, operands
 from onnxseq.model.operators import operator_of
+from onnxseq.model.protos import nodes_in_subgraphs
 from onnxseq.ops.dropout import MOST_AXES, Dropping, SeededDropout, dropped, kept_of
 
 _MOST_PER_NODE = 2
@@ -34,6 +36,12 @@ def activate(model: ir.Model, step: ir.Value, seed: int) -> None:
         elif kind(node) == "Dropout" and not is_detach(node):
             with editing(model, "dropout", before=node) as op:
                 replace(op, node, _seeded(op, node, _next_seed(op, step, keys)))
+
+
+def drops_in_subgraphs(model: onnx.ModelProto) -> bool:
+    """A subgraph's gradient runs it again, so `activate` leaves these off."""
+    dropouts = (node for node in nodes_in_subgraphs(model) if node.op_type == "Dropout")
+    return any(DETACHED not in (entry.key for entry in node.metadata_props) for node in dropouts)
 
 
 def deactivate(model: ir.Model) -> None:

@@ -30,6 +30,7 @@ from onnxseq.text.model import TextModel
 from onnxseq.training import checkpoint as checkpoints
 from onnxseq.training.checkpoint import Progress
 from onnxseq.training.data import DataSet, Examples
+from onnxseq.training.dropout import drops_in_subgraphs
 from onnxseq.training.exporting import write_trained
 from onnxseq.training.losses import CONTRASTIVE
 from onnxseq.training.options import number, optimizer_of, patterns, whole
@@ -116,6 +117,8 @@ class Trainer:
                 f"in training, the PyTorch module also calls {left_out}, and this model does not"
             )
             warnings.warn(message, stacklevel=2)
+        if drops_in_subgraphs(source):
+            warnings.warn("dropout inside a loop or a branch stays off in training", stacklevel=2)
         self._start(source)
 
     def _start(self, source: onnx.ModelProto) -> None:

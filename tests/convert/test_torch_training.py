@@ -7,7 +7,7 @@ import numpy as np
 import onnx
 import pytest
 import torch
-from support import assert_close, parse
+from support import assert_close
 from torch import nn
 from torch.nn import functional
 from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
@@ -217,54 +217,36 @@ def test_fused_layers_drop_as_much_as_pytorchs():
 
 
 class Stepping(nn.Module):
-    """Two loops from the same lines, of which only the second drops."""
-
     def __init__(self):
         super().__init__()
-        self.weights = nn.ParameterList(torch.ones(2000) for _ in range(4))
-        self.drops = nn.ModuleList([nn.Dropout(0), nn.Dropout(0.5)])
         self.decay = nn.Parameter(torch.ones(1))
         self.embedding = nn.Embedding(5, 1, padding_idx=0)
+        self.drop = nn.Dropout(0.5)
 
     def forward(self, ids):
-        sums, state = [], torch.zeros(1)
-        for drop, steady, varying in zip(
-            self.drops, self.weights[:2], self.weights[2:], strict=True
-        ):
-            total = torch.zeros(2000)
-            for token in ids:
-                total = total + drop(steady) + drop(varying * token.sign())
-                state = state.detach() * self.decay + self.embedding(token)
-            sums.append(total)
-        return sums[0] + sums[1], state
+        state = torch.zeros(1)
+        for token in ids:
+            state = state.detach() * self.decay + self.drop(self.embedding(token))
+        return state
 
 
 @pytest.fixture(scope="module")
 def stepping():
     torch.manual_seed(0)
-    module = Stepping()
+    module = Stepping().eval()
     return module, onnxseq.export(module, (torch.tensor([3, 1, 2, 4, 1]),))
 
 
-def test_a_loop_stops_gradients_at_its_state_and_at_the_padding_row(stepping):
+def test_a_loop_stops_gradients_at_its_state_and_at_the_padding_row(stepping, tmp_path):
     (module, model), ids = stepping, torch.tensor([2, 4, 1, 3])
     names = ["decay", "embedding.weight"]
-    backward = onnxseq.Session(onnxseq.grad(model, names))
+    backward = onnxseq.Session(onnxseq.grad(model, names, path=tmp_path / "grad.onnx"))
     for ids[-1] in 3, 0:
-        got = backward(ids, (np.zeros(2000), np.ones(1)))[-1]
-        expected = torch.autograd.grad(module(ids)[1], [*map(module.get_parameter, names)])
+        got = backward(ids, np.ones(1))[-1]
+        expected = torch.autograd.grad(module(ids), [*map(module.get_parameter, names)])
         assert_close([got[name] for name in names], [x.numpy() for x in expected])
 
 
-def test_a_loop_draws_a_new_mask_in_each_round(stepping):
-    model, ids = stepping[1], np.array([2, 4, 1])
-    y = model.graph.output[0].name
-    loss = parse(f"l (float[2000] {y}) => (float sum) {{ sum = ReduceSum<keepdims = 0>({y}) }}")
-    trainer = onnxseq.Trainer(model, loss, "sgd", 1.0)
-    total = trainer.step(ids)
-    slopes = [1 - trainer.weights()[f"weights.{i}"] for i in range(4)]
-    assert total == np.sum(slopes)  # The backward pass has the forward one's masks.
-    assert (slopes[0] == 3).all() and (slopes[2] == 3).all() and (slopes[1] != slopes[3]).any()
-    for slope in slopes[1::2]:
-        shares = np.bincount(slope.astype(int) // 2) / 2000
-        assert shares == pytest.approx([1 / 8, 3 / 8, 3 / 8, 1 / 8], abs=0.04)
+def test_the_trainer_says_that_a_loop_does_not_drop(stepping):
+    with pytest.warns(UserWarning, match="dropout inside a loop"):
+        onnxseq.Trainer(stepping[1], "squared_error")

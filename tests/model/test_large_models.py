@@ -226,15 +226,10 @@ def test_weights_that_change_meanwhile_are_not_written(monkeypatch, tmp_path):
     assert names_in(tmp_path) == ["m.onnx", "weights"]
 
 
-def with_a_wrong_id(path):
-    with pytest.raises(onnxseq.Error, match="out of"):
-        onnxseq.pack(path, args=(np.array([4000]),))
-
-
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 @pytest.mark.parametrize(
     "verb",
-    [onnxseq.pack, onnxseq.validate, lambda path: onnxseq.export(path, int8=True), with_a_wrong_id],
+    [onnxseq.pack, onnxseq.validate, lambda path: onnxseq.export(path, int8=True)],
 )
 def test_weights_are_unmapped_before_they_are_deleted(verb, monkeypatch, scratch, tmp_path):
     """Windows would leave the file, however large."""

@@ -167,17 +167,21 @@ def test_what_is_packed_already_says_so_and_becomes_ragged():
 
 
 @pytest.mark.parametrize(
-    ("ending", "output"),
+    ("ending", "output", "taken"),
     [
-        ("n = Cast<to=16>(M) w2 = Cast<to=1>(n) y = MatMul(h, w2)", "[b, t, 4]"),
-        ("i = Neg(one) a = ReduceSum<keepdims=0>(h, i) y = Clip(a, temperature)", "[b, t]"),
+        ("n = Cast<to=16>(M) w2 = Cast<to=1>(n) y = MatMul(h, w2)", "[b, t, 4]", "Dense"),
+        (
+            "i=Neg(one) a=ReduceSum<keepdims=0>(h, i) y=Clip(a, temperature)",
+            "[b, t]",
+            "Attention",
+        ),
     ],
     ids=["a bfloat16 value", "a bound with an axis"],
 )
-def test_what_onnxruntime_runs_is_packed(ending, output, rng):
+def test_what_onnxruntime_runs_is_rewritten(ending, output, taken, rng):
     source = attending([0.4], ending, output=output)
     packed = onnxseq.pack(source)
-    assert count(packed, "Attention") == 1
+    assert count(packed, taken) == 1
     assert_same(source, packed, {"x": numbers(rng, (3, 6, 4)), "mask": MASK}, MASK)
 
 
