@@ -17,6 +17,7 @@ from torch.fx import Node, traceback
 from torch.overrides import TorchFunctionMode
 
 from onnxseq.convert.torch import internals
+from onnxseq.convert.torch.loops.markers import is_carried
 
 _NO_GRAD = "onnxseq.no_grad"
 _DETACHES = (torch.ops.aten.detach.default, torch.ops.aten.detach_.default)
@@ -58,7 +59,9 @@ def mark_stops(program: torch.export.ExportedProgram) -> None:
     sources = {*signature.inputs_to_parameters, *signature.user_inputs}
     nodes, varied, stopped = list(graph.nodes), set[Node](), set[Node]()
     for node in nodes:
-        is_varied = node.name in sources or not varied.isdisjoint(node.all_input_nodes)
+        # A loop's state comes after all that the round before has read.
+        is_source = node.name in sources or is_carried(node)
+        is_varied = is_source or not varied.isdisjoint(node.all_input_nodes)
         if is_varied and any(map(_is_float, _results(node))) and not _FILLS.match(node.name):
             varied.update(_with_bases(node))
         if _stops(node, stopped):

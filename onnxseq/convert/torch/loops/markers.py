@@ -69,6 +69,10 @@ class Markers:
         )
 
 
+def is_carried(node: torch.fx.Node) -> bool:
+    return node.kwargs.get("domain") == DOMAIN and node.args[1] == "Carried"
+
+
 _SCALAR = torch.int64, ()
 
 
