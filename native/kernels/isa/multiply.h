@@ -7,6 +7,14 @@
 namespace onnxseq {
 namespace {
 
+// Clang would mix the unrolled steps, and spill a full tile's sums: that costs 40% of its speed.
+#ifdef __clang__
+#define ONNXSEQ_UNROLL_TILE(times) _Pragma("nounroll")
+#else
+#define ONNXSEQ_PRAGMA(text) _Pragma(#text)
+#define ONNXSEQ_UNROLL_TILE(times) ONNXSEQ_PRAGMA(GCC unroll times)
+#endif
+
 template <bool Halves>
 struct FloatTiles {
   static constexpr int kRows = 6;
@@ -34,10 +42,10 @@ struct FloatTiles {
     const auto add_depth = [&](Size k, Size end) ONNXSEQ_INLINE {
       for (; !Halves && ahead.lines && k + kFetchEvery <= end; k += kFetchEvery) {
         ahead.fetch();
-#pragma GCC unroll 4
+        ONNXSEQ_UNROLL_TILE(4)
         for (Size step = 0; step < kFetchEvery; ++step) add(k + step);
       }
-#pragma GCC unroll 2
+      ONNXSEQ_UNROLL_TILE(2)
       for (; k < end; ++k) add(k);
     };
     const float* const start = p.start + row * p.start_stride + vector * kLanes;
