@@ -6,14 +6,12 @@ Usage: python benchmarks/recurrent.py [part of a case's name ...]
 
 from __future__ import annotations
 
-import os
 import sys
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from typing import Any, NamedTuple
-from unittest import mock
 
 import numpy as np
 import peak
@@ -37,14 +35,12 @@ class Case(NamedTuple):
     order: str = "shuffled"
     threads: int = 1
     int8: bool = False
-    avx2: bool = False
 
     def __str__(self) -> str:
         notes = {
             self.order: self.order != "shuffled",
             f"{self.threads} threads": self.threads > 1,
             "int8": self.int8,
-            "AVX2": self.avx2,
         }
         name = f"Bi{self.cell} H {self.hidden}, batch {self.batch}"
         return ", ".join([name, *(note for note, holds in notes.items() if holds)])
@@ -53,10 +49,8 @@ class Case(NamedTuple):
 def cases() -> list[Case]:
     cells, sizes = ("LSTM", "GRU"), (128, 256, 512)
     main = [Case(cell, hidden, batch) for batch in (32, 128) for cell in cells for hidden in sizes]
-    is_wider = native.kernels().instruction_set.startswith("avx512")
     return [
         *main,
-        *(case._replace(avx2=True) for case in main if is_wider),
         *(Case("LSTM", hidden, order=order) for order in ("sorted", "equal") for hidden in sizes),
         *(Case(cell, hidden, threads=2) for cell in cells for hidden in sizes),
         *(Case(cell, hidden, batch=1) for cell in cells for hidden in sizes),
@@ -122,9 +116,7 @@ def measure_case(case: Case) -> Result:
     layer = getattr(nn, case.cell)(case.hidden, case.hidden, bidirectional=True, seed=0)
     model, weights = onnxseq.export(nn.VariableLength(layer), (batches[0],)), layer.weights()
     torch.set_num_threads(case.threads)
-    with mock.patch.dict(os.environ, {"ONNXSEQ_MAX_ISA": "avx2"} if case.avx2 else {}):
-        runs = (int8_contenders if case.int8 else float_contenders)(case, model, weights)
-        at_peak = peak.multiply_adds(native.kernels().instruction_set)
+    runs = (int8_contenders if case.int8 else float_contenders)(case, model, weights)
 
     exact = as_steps(peers.torch_packed(peers.torch_layer(case.cell, weights))(batches[0]))
     for name, run in runs.items():
@@ -136,6 +128,7 @@ def measure_case(case: Case) -> Result:
 
     if case.threads == 1 and not case.int8:
         per_step = weights["W_l0"].size + weights["R_l0"].size
+        at_peak = peak.multiply_adds(native.kernels().instruction_set)
         runs["peak"] = lambda batch: at_peak(sum(map(len, batch)) * per_step)
     contenders = {name: (run, batches) for name, run in runs.items()}
     if case.threads > 1:

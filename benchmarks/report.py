@@ -12,10 +12,12 @@ import json
 import re
 import subprocess
 import sys
+import time
 from collections import defaultdict
 from pathlib import Path
 
-from results import HEADER, Result, markdown
+from results import HEADER, Result, Table, markdown
+from summary import summary
 
 ROOT = Path(__file__).parent.parent
 KEPT = ROOT / "build" / "bench"
@@ -39,6 +41,7 @@ OTHER = (
     "large_model",
     "encoder_accuracy",
     "encoder_memory",
+    "instruction_sets",
     "accuracy",
     "scoring",
     "training_memory",
@@ -47,7 +50,7 @@ OTHER = (
 )
 PARTS = ("encoders", *SPEED, *OTHER, "architectures_packed")
 TAKE_TEXT = (*ON_TEXTS, "encoders", "modern_encoders", "encoder_accuracy", "packing", "accuracy")
-TAKE_TEXT += ("fine_tuning",)
+TAKE_TEXT += ("fine_tuning", "instruction_sets")
 
 
 def run_part(name: str, text: str | None) -> None:
@@ -57,6 +60,12 @@ def run_part(name: str, text: str | None) -> None:
     found = part.measure(text) if name in TAKE_TEXT else part.measure()
     KEPT.mkdir(parents=True, exist_ok=True)
     (KEPT / f"{name}.json").write_text(json.dumps({"machine": machine(), "found": list(found)}))
+
+
+def filled_columns(results: list[Result]) -> Table:
+    columns = zip(HEADER, *(result.row() for result in results), strict=True)
+    header, *rows = zip(*(column for column in columns if any(column[1:])), strict=True)
+    return header, rows
 
 
 def losses(results: list[Result]) -> str:
@@ -89,13 +98,14 @@ def write_docs() -> None:
     tables = {name: markdown(*found[name]) for name in OTHER if name in found}
     for name in found.keys() & SPEED:
         results = [Result(*entry) for entry in found[name]]
-        tables[name] = markdown(HEADER, [result.row() for result in results]) + losses(results)
+        tables[name] = markdown(*filled_columns(results)) + losses(results)
     if "encoders" in found:
         timed = [encoders.Timed(*entry) for entry in found["encoders"]]
         tables["encoders"] = encoders.table(timed)
         draw([entry for entry in timed if "sentences" in entry.case], ROOT / "docs" / "speed.svg")
     parts = {name: f"{table}\n\nOn {kept[name]['machine']}." for name, table in tables.items()}
-    fill(ROOT / "docs" / "performance.md", parts)
+    fill(page := ROOT / "docs" / "performance.md", parts)
+    fill(page, {"summary": summary(page.read_text())})
     if "architectures_packed" in found:
         fill(
             ROOT / "docs" / "packing.md",
@@ -113,11 +123,13 @@ def main() -> None:
     options = parser.parse_args()
     if options.in_process:
         return run_part(options.in_process, options.text)
+    command, failed = [sys.executable, __file__, *filter(None, [options.text])], []
     for name in options.only:
-        print(f"measuring {name}", flush=True)
-        text = [options.text] if options.text else []
-        subprocess.run([sys.executable, __file__, *text, "--in-process", name], check=True)
-    return write_docs()
+        print(f"{time.strftime('%H:%M:%S')} measuring {name}", flush=True)
+        if subprocess.run([*command, "--in-process", name]).returncode:
+            failed.append(name)
+    write_docs()
+    return sys.exit(f"these parts failed: {' '.join(failed)}" if failed else 0)
 
 
 if __name__ == "__main__":

@@ -43,8 +43,11 @@ def random_batches(lengths: list[np.ndarray], features: int) -> list[list[np.nda
 
 def machine() -> str:
     cpuinfo = Path("/proc/cpuinfo")
-    found = re.search(r"model name\s*: (.*)", cpuinfo.read_text()) if cpuinfo.exists() else None
+    text = cpuinfo.read_text() if cpuinfo.exists() else ""
+    # A virtual machine may give only the brand as its model's name.
+    found = re.search(r"cpu family\s*: (\d+).*?model name\s*: ([^\n]*)", text, re.S)
+    processor = f"{found[2]} (family {found[1]})" if found else platform.machine()
     return (
-        f"{found[1] if found else platform.machine()}, "
+        f"{processor}, "
         f"{native.kernels().instruction_set} kernels, onnxruntime {onnxruntime.__version__}"
     )
