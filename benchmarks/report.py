@@ -34,21 +34,20 @@ SPEED = (
     "movement",
 )
 ON_TEXTS = ("embedding", "serving", "soak")
-OTHER = (
-    *ON_TEXTS,
+UNTIMED = ("encoder_accuracy", "encoder_memory", "accuracy", "training_memory", "soak")
+TIMED = (
+    "embedding",
+    "serving",
+    "instruction_sets",
+    "fine_tuning",
+    "scoring",
+    "saved_models",
+    "large_model",
     "modern_encoders",
     "long_input",
-    "large_model",
-    "encoder_accuracy",
-    "encoder_memory",
-    "instruction_sets",
-    "accuracy",
-    "scoring",
-    "training_memory",
-    "fine_tuning",
-    "saved_models",
 )
-PARTS = ("encoders", *SPEED, *OTHER, "architectures_packed")
+OTHER = (*UNTIMED, *TIMED)
+PARTS = ("architectures_packed", *UNTIMED, "encoders", *SPEED, *TIMED)
 TAKE_TEXT = (*ON_TEXTS, "encoders", "modern_encoders", "encoder_accuracy", "packing", "accuracy")
 TAKE_TEXT += ("fine_tuning", "instruction_sets")
 
