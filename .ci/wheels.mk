@@ -30,13 +30,15 @@ build/wheels/%/.built: $(PACKAGE) | $(ZIG)
 test-wheels: test-wheel-x86_64 test-wheel-aarch64 test-wheel-windows
 WHEEL_TESTS := -m pytest -q -p no:cacheprovider @tests/installed.txt
 
+CLEAN := PATH=$(abspath build/linux/bin) PYTHONSAFEPATH=1
+
 # No compiler is on its PATH.
 test-wheel-x86_64: build/wheels/manylinux_2_28_x86_64/.built
 	$(PYTHON) -m venv --clear build/linux
-	PATH=build/linux/bin pip install --quiet --no-compile torch==2.13.0 hypothesis pytest \
+	$(CLEAN) pip install --quiet --no-compile torch==2.13.0 hypothesis pytest \
 		"$$(echo dist/*_x86_64.whl)[arrow,transformers]"
-	PATH=build/linux/bin PYTHONSAFEPATH=1 python $(WHEEL_TESTS)
-	PATH=build/linux/bin PYTHONSAFEPATH=1 python -m pytest -q tests/product/test_docs.py -k README
+	$(CLEAN) python $(WHEEL_TESTS)
+	$(CLEAN) python -m pytest -q tests/product/test_docs.py -k README
 
 test-wheel-aarch64: build/wheels/manylinux_2_28_aarch64/.built .venv/.test build/aarch64/replay \
 		build/aarch64/onnxruntime
