@@ -48,7 +48,7 @@ test-wheel-aarch64: build/wheels/manylinux_2_28_aarch64/.built .venv/.test build
 # and lacks the time zones that one test needs.
 test-wheel-windows: export WINEPREFIX := $(abspath build/wine)
 test-wheel-windows: export WINEDEBUG := -all
-test-wheel-windows: export WINEDLLOVERRIDES := mscoree,mshtml=;ucrtbase,vcruntime140,vcruntime140_1,msvcp140,msvcp140_1=n
+test-wheel-windows: export WINEDLLOVERRIDES := mscoree,mshtml=;ucrtbase,vcruntime140,vcruntime140_1,msvcp140,msvcp140_1=n,b
 test-wheel-windows: SHELL := bash -o pipefail
 test-wheel-windows: build/wheels/win_amd64/.built build/windows/bcryptprimitives.dll
 	$(UV) pip install --python $(TOOLS) --python-platform windows --python-version 3.11 \
