@@ -30,7 +30,7 @@ build/wheels/%/.built: $(PACKAGE) | $(ZIG)
 test-wheels: test-wheel-x86_64 test-wheel-aarch64 test-wheel-windows
 WHEEL_TESTS := -m pytest -q -p no:cacheprovider @tests/installed.txt
 
-CLEAN := PATH=$(abspath build/linux/bin) PYTHONSAFEPATH=1
+CLEAN := PATH=$(abspath build/linux/bin) ONNXSEQ_CACHE=$(abspath build/linux/cache) PYTHONSAFEPATH=1
 
 # No compiler is on its PATH.
 test-wheel-x86_64: build/wheels/manylinux_2_28_x86_64/.built

@@ -159,6 +159,13 @@ def test_a_mutated_file_converts_or_is_an_error(framework, name, path, rng):
     assert refused
 
 
+def test_a_negative_size_in_a_bigdl_file(path):
+    whole = files("bigdl", "linear")[0].read_bytes()
+    path.write_bytes(whole + b"\x0a" + b"\xff" * 9 + b"\x01")
+    with pytest.raises(onnxseq.Error, match="-1 bytes are due"):
+        load(path)
+
+
 def test_unknown_classes_are_shown_and_all_listed(path, capsys):
     odd = lua("my.\x1b[2JLayer", lua("Linear", weight=np.ones((4, 3))))
     model = lua("Sequential", lua("HardTanh"), lua("ConcatTable", odd, lua("HardTanh")))

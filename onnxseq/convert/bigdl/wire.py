@@ -30,7 +30,7 @@ class Message:
                 count, position = (
                     _varint(data, position) if kind == _BYTES else (_FIXED_SIZES[kind], position)
                 )
-                if not 0 <= count <= (left := len(data) - position):
+                if count not in range((left := len(data) - position) + 1):
                     raise Damaged(
                         f"it is cut short or damaged: {count:,} bytes are due, and {left:,} left"
                     )
