@@ -1,5 +1,7 @@
 """What goes into a Session, and what comes out."""
 
+import gc
+import os
 import pickle
 import shutil
 from concurrent.futures import ThreadPoolExecutor
@@ -152,9 +154,11 @@ def test_a_pickle_works_in_a_process_without_the_files(tmp_path):
     providers = [("CPUExecutionProvider", {})]
     session = onnxseq.Session(folder / "m.onnx", threads=3, providers=providers)
     (tmp_path / "job").write_bytes(pickle.dumps((session, Ragged.from_sequences(BATCH))))
-    (folder / "w").write_bytes(b"other weights")
+    os.utime(folder / "w", (1, 1))  # Windows lets nobody write a file that is mapped.
     with pytest.raises(onnxseq.Error, match="w has changed since it loaded"):
         pickle.dumps(session)
+    del session
+    gc.collect()
     shutil.rmtree(folder)
     code = """
 import pickle, sys
