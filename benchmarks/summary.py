@@ -24,7 +24,7 @@ def summary(page):
     embedding = "embedding", "sentences, {}, 1 thread"
     rows = [
         ["MiniLM, from texts", name, *both(*embedding, name)]
-        for name in ("sentence-transformers", "fastembed")
+        for name in ("sentence-transformers", "fastembed", "fastembed on an int8 file")
     ]
     served = both("serving", "onnxseq, {}", "32 callers, texts/s")
     rows.append(["MiniLM, over HTTP", "Infinity", *served])
