@@ -10,6 +10,7 @@ export ORT_DISABLE_TELEMETRY := 1
 # The demo and the tests share what they have packed.
 export ONNXSEQ_CACHE ?= $(abspath build/cache)
 NATIVE := $(shell find native -type f)
+PACKAGE := pyproject.toml README.md $(NATIVE) $(shell find onnxseq -name '*.py')
 
 .PHONY: demo test test-outside test-downloads lint bench docs models
 

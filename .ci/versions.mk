@@ -20,7 +20,7 @@ test-oldest test-newest: test-%: build/%/.installed
 	PYTHONSAFEPATH=1 ONNXSEQ_TEST_VERSIONS=$* build/$*/bin/pytest -q -p no:cacheprovider \
 		-m "not slow" $(SELECT_$*) $(wildcard $(VERSION_TESTS:%=tests/*/test_%.py))
 
-build/wheel: pyproject.toml $(NATIVE) $(shell find onnxseq -name '*.py') | build/uv
+build/wheel: $(PACKAGE) | build/uv
 	rm -rf $@
 	$(UV) build --python $(PYTHON) --wheel --out-dir $@
 

@@ -7,7 +7,6 @@ TARGET_win_amd64 := x86_64-windows-gnu
 TARGET_macosx_14_0_arm64 := aarch64-macos.14.0
 TOOLS := build/wheel-tools
 ZIG := $(TOOLS)/bin/python-zig
-PACKAGE := pyproject.toml README.md $(NATIVE) $(shell find onnxseq -name '*.py')
 
 .PHONY: wheels test-wheels test-wheel-x86_64 test-wheel-aarch64 test-wheel-windows
 wheels: $(PLATFORMS:%=build/wheels/%/.built)

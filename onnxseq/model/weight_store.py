@@ -9,7 +9,6 @@ from __future__ import annotations
 
 import copy
 import gc
-import os
 import tempfile
 from contextlib import ExitStack
 from contextvars import ContextVar
@@ -23,7 +22,7 @@ from onnx.external_data_helper import ExternalDataInfo, uses_external_data
 from onnx_ir.traversal import RecursiveGraphIterator
 
 from onnxseq.errors import Error
-from onnxseq.files import stamp
+from onnxseq.files import ON_WINDOWS, stamp
 from onnxseq.model.external_data import ExternalData, append_tensor, point_at, size_of
 from onnxseq.model.protos import all_tensors, copied
 from onnxseq.model.reading import ModelSource, read_model
@@ -31,7 +30,6 @@ from onnxseq.model.reading import ModelSource, read_model
 LEAST_BYTES = 2**16  # Smaller tensors stay in the model, where shape inference can read them.
 LARGE_MODEL = 2**28  # bytes of weights. From here on, sessions are opened one at a time.
 
-KEEPS_MAPPED_FILES = os.name == "nt"  # Windows neither deletes nor replaces one.
 _current: ContextVar[WeightStore | None] = ContextVar("weight store", default=None)
 
 
@@ -51,7 +49,7 @@ class WeightStore:
         return self
 
     def __exit__(self, *failure: object) -> None:
-        if KEEPS_MAPPED_FILES and self.files:
+        if ON_WINDOWS and self.files:
             gc.collect()  # Sessions linger in cycles. One in an error's traceback keeps its file.
         self._exits.close()
 

@@ -240,7 +240,7 @@ def test_weights_are_unmapped_before_they_are_deleted(verb, monkeypatch, scratch
 
     onnx.save(lookup(), path := tmp_path / "m.onnx")
     mapped = []
-    monkeypatch.setattr(weight_store, "KEEPS_MAPPED_FILES", True)
+    monkeypatch.setattr(weight_store, "ON_WINDOWS", True)
     monkeypatch.setattr(tempfile.TemporaryDirectory, "cleanup", cleanup)
     verb(path)
     assert mapped == [False]

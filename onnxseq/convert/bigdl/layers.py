@@ -13,13 +13,13 @@ from onnxseq.nn.sequences import Sequences
 rules = Rules(BiRecurrent=containers.decorator)
 
 
-@rules("Narrow")
+@rules.rule("Narrow")
 def narrow(layer: SavedLayer, x: Flows) -> Flows:
     start = layer.module.integer("index", least=1) - 1
     return shapes.narrow(layer, x, start, layer.module.integer("length", 1))
 
 
-@rules("NarrowTable")
+@rules.rule("NarrowTable")
 def narrow_table(layer: SavedLayer, x: Flows) -> Flows:
     if layer.module.integer("length", 1) < 0:
         layer.warn(
@@ -30,12 +30,12 @@ def narrow_table(layer: SavedLayer, x: Flows) -> Flows:
     return tables.narrow_entries(layer, x)
 
 
-@rules("Reverse")
+@rules.rule("Reverse")
 def reverse(layer: SavedLayer, x: Flows) -> Flows:
     return shapes.reverse(layer, layer.tensor(x), layer.module.integer("dim", 1, least=1))
 
 
-@rules("Sum", "Mean")
+@rules.rule("Sum", "Mean")
 def total(layer: SavedLayer, x: Flows) -> Flows:
     """Unlike Torch7's, it skips the batch after resolving a negative dimension, too."""
     x, module = layer.floats(x), layer.module
@@ -44,7 +44,7 @@ def total(layer: SavedLayer, x: Flows) -> Flows:
     return sizes.without_axis(layer.op, y, 0) if x.rank == 1 and module.flag("squeeze", True) else y
 
 
-@rules("CAddTable", "CSubTable", "CMulTable")
+@rules.rule("CAddTable", "CSubTable", "CMulTable")
 def elementwise(layer: SavedLayer, x: Flows) -> Flows:
     return arithmetic.combine(layer, x, _broadcast)
 
@@ -62,13 +62,13 @@ def _broadcast(layer: SavedLayer, parts: list[Flow]) -> list[Flow]:
     return parts
 
 
-@rules("LookupTable")
+@rules.rule("LookupTable")
 def lookup_table(layer: SavedLayer, x: Flows) -> Flows:
     padding = layer.module.integer("paddingValue", 0) if layer.module.flag("maskZero") else 0
     return dense.lookup(layer, x, first=1, padding=padding or None)
 
 
-@rules("TimeDistributed")
+@rules.rule("TimeDistributed")
 def time_distributed(layer: SavedLayer, x: Flows) -> Flows:
     x = layer.tensor(x)
     if x.rank < 3:
@@ -77,12 +77,12 @@ def time_distributed(layer: SavedLayer, x: Flows) -> Flows:
     return masked(layer, y, zero_rows(layer, x, 2)) if layer.module.flag("maskZero") else y
 
 
-@rules("LSTM", "GRU")
+@rules.rule("LSTM", "GRU")
 def bare_cell(layer: SavedLayer, x: Flows) -> Flows:
     raise Refusal("expected it inside a Recurrent")
 
 
-@rules("Recurrent")
+@rules.rule("Recurrent")
 def recurrent(layer: SavedLayer, x: Flows) -> Flows:
     """Its children are a TimeDistributed Linear, with the input's weights, and the cell."""
     op, kinds = layer.op, [module.kind for _, module in layer.module.walk()]

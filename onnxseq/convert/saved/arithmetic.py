@@ -31,12 +31,12 @@ shared.update(
 )
 
 
-@shared("Abs")
+@shared.rule("Abs")
 def absolute(layer: SavedLayer, x: Flows) -> Flows:
     return pointwise(layer, layer.floats(x), "Abs")
 
 
-@shared("AddConstant", "MulConstant")
+@shared.rule("AddConstant", "MulConstant")
 def with_constant(layer: SavedLayer, x: Flows) -> Flows:
     x, number = layer.floats(x), layer.module.options.get("constant_scalar")
     if isinstance(number, np.ndarray) and number.strides == (number.itemsize,) and x.rank:
@@ -46,7 +46,7 @@ def with_constant(layer: SavedLayer, x: Flows) -> Flows:
     return pointwise(layer, x, layer.module.kind.removesuffix("Constant"), number)
 
 
-@shared("Dropout")
+@shared.rule("Dropout")
 def dropout(layer: SavedLayer, x: Flows) -> Flows:
     if layer.module.flag("stochastic_inference"):
         raise Refusal("it drops at random even when evaluating, which is not supported")
@@ -55,7 +55,7 @@ def dropout(layer: SavedLayer, x: Flows) -> Flows:
     return y if layer.module.flag("v2") else pointwise(layer, y, "Mul", 1 - p)
 
 
-@shared("SoftMax", "LogSoftMax")
+@shared.rule("SoftMax", "LogSoftMax")
 def softmax(layer: SavedLayer, x: Flows) -> Flows:
     """On rank 3 and 4 the input is an image, and the classes are its planes."""
     x = layer.tensor(x)
@@ -65,7 +65,7 @@ def softmax(layer: SavedLayer, x: Flows) -> Flows:
     return layer.use(nn.Softmax if layer.module.kind == "SoftMax" else nn.LogSoftmax, axis, on=x)
 
 
-@shared("Sum", "Mean", "Max", "Min")
+@shared.rule("Sum", "Mean", "Max", "Min")
 def reduction(layer: SavedLayer, x: Flows) -> Flows:
     x, module = layer.floats(x), layer.module
     axis = layer.axis(x, module.integer("dimension", 1), module.integer("nInputDims", None))

@@ -10,12 +10,12 @@ from onnxseq.graph.building import dims, reshape, vector
 from onnxseq.nn.flow import Flow, Flows, Refusal
 
 
-@shared("Identity", "Input", "Contiguous")
+@shared.rule("Identity", "Input", "Contiguous")
 def identity(layer: SavedLayer, x: Flows) -> Flows:
     return x
 
 
-@shared("Sequential")
+@shared.rule("Sequential")
 def sequential(layer: SavedLayer, x: Flows) -> Flows:
     for index in range(len(layer.children)):
         x = layer.run(index, x)
@@ -27,12 +27,12 @@ def decorator(layer: SavedLayer, x: Flows) -> Flows:
     return layer.run(0, x)
 
 
-@shared("ConcatTable")
+@shared.rule("ConcatTable")
 def concat_table(layer: SavedLayer, x: Flows) -> Flows:
     return tuple(layer.run(index, x) for index in range(len(layer.children)))
 
 
-@shared("ParallelTable")
+@shared.rule("ParallelTable")
 def parallel_table(layer: SavedLayer, x: Flows) -> Flows:
     """Both frameworks ignore entries beyond the last layer."""
     count = len(layer.children)
@@ -41,14 +41,14 @@ def parallel_table(layer: SavedLayer, x: Flows) -> Flows:
     return tuple(layer.run(index, entry(layer, x, index)) for index in range(count))
 
 
-@shared("Concat")
+@shared.rule("Concat")
 def concat(layer: SavedLayer, x: Flows) -> Flows:
     layer.child()
     parts = [layer.tensor(part) for part in entries(layer, concat_table(layer, x))]
     return join(layer, parts, layer.module.integer("dimension"))
 
 
-@shared("gModule", "StaticGraph")
+@shared.rule("gModule", "StaticGraph")
 def graph(layer: SavedLayer, x: Flows) -> Flows:
     results = {GRAPH_INPUT: x}
 

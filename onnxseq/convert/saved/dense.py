@@ -18,7 +18,7 @@ MAX_REACH = 2**12  # of a stride, a pooling window or padding
 _NO_NORM = 1e38
 
 
-@shared("Linear")
+@shared.rule("Linear")
 def linear(layer: SavedLayer, x: Flows) -> Flows:
     outputs, inputs = layer.shape("weight", 2)
     x = layer.scope.features(layer.tensor(x), inputs)
@@ -54,7 +54,7 @@ def _within_norm(layer: SavedLayer, rows: ir.Value) -> ir.Value:
     return shaped(op.Mul(rows, op.Div(limit, op.Max(norm, limit))), dims(rows))
 
 
-@shared("TemporalConvolution")
+@shared.rule("TemporalConvolution")
 def temporal_convolution(layer: SavedLayer, x: Flows) -> Flows:
     module, scope, op = layer.module, layer.scope, layer.op
     height = "H" if "kH" in module.options else "W"  # cudnn's is a spatial one, upright.

@@ -14,6 +14,7 @@ from onnxseq.convert.saved.module import MAX_RANK, Module
 from onnxseq.convert.saved.weights import Weights
 from onnxseq.errors import Error, InputError
 from onnxseq.graph.building import Op, reshape, vector
+from onnxseq.model.rule_table import RuleTable
 from onnxseq.nn.flow import Flow, Flows, Refusal, one_tensor
 from onnxseq.nn.layer import Layer
 from onnxseq.nn.scope import Scope
@@ -22,19 +23,7 @@ MAX_ENTRIES = 10_000  # in a table, with those of the tables in it
 MAX_APPLICATIONS = 100_000
 
 Rule = Callable[["SavedLayer", Flows], Flows]
-
-
-class Rules(dict[str, Rule]):
-    """What each class does, by its name."""
-
-    def __call__(self, *kinds: str) -> Callable[[Rule], Rule]:
-        def register(rule: Rule) -> Rule:
-            self.update(dict.fromkeys(kinds, rule))
-            return rule
-
-        return register
-
-
+Rules = RuleTable[Rule]  # what each class does, by its name
 shared = Rules()
 
 

@@ -22,7 +22,7 @@ def narrow(layer: SavedLayer, x: Flows, start: int, length: int) -> Flow:
     return layer.use(nn.Narrow, axis, start, length, on=x)
 
 
-@shared("Select")
+@shared.rule("Select")
 def select_slice(layer: SavedLayer, x: Flows) -> Flows:
     x = layer.tensor(x)
     return select(
@@ -30,7 +30,7 @@ def select_slice(layer: SavedLayer, x: Flows) -> Flows:
     )
 
 
-@shared("Replicate")
+@shared.rule("Replicate")
 def replicate(layer: SavedLayer, x: Flows) -> Flows:
     module = layer.module
     count = module.integer("nfeatures", least=1, most=MAX_COPIES)
@@ -38,7 +38,7 @@ def replicate(layer: SavedLayer, x: Flows) -> Flows:
     return layer.use(nn.Replicate, count, axis, sample_rank, on=layer.tensor(x))
 
 
-@shared("Reshape")
+@shared.rule("Reshape")
 def reshape(layer: SavedLayer, x: Flows) -> Flows:
     x, target, module = layer.tensor(x), layer.module.integers("size"), layer.module
     if min(target) < 1 and target.count(-1) != 1:

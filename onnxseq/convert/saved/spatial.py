@@ -85,7 +85,7 @@ class _Window:
         return x.holding(sizes.unmerge(op, y, x.value, 0, lead))
 
 
-@shared("SpatialConvolution", "SpatialConvolutionMM")
+@shared.rule("SpatialConvolution", "SpatialConvolutionMM")
 def convolution(layer: SavedLayer, x: Flows) -> Flows:
     module, op, window = layer.module, layer.op, _Window(layer, pooling=False)
     planes = [module.integer(name, least=1) for name in ("nInputPlane", "nOutputPlane")]
@@ -107,7 +107,7 @@ def convolution(layer: SavedLayer, x: Flows) -> Flows:
     return window.slide(x, apply, *planes)
 
 
-@shared("SpatialMaxPooling")
+@shared.rule("SpatialMaxPooling")
 def max_pooling(layer: SavedLayer, x: Flows) -> Flows:
     window = _Window(layer, pooling=True)
 

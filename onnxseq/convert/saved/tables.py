@@ -102,7 +102,7 @@ def index_of(layer: SavedLayer, name: str) -> int:
     return index - (index > 0)
 
 
-@shared("SelectTable")
+@shared.rule("SelectTable")
 def select_table(layer: SavedLayer, x: Flows) -> Flows:
     return entry(layer, x, index_of(layer, "index"))
 
@@ -115,7 +115,7 @@ def narrow_entries(layer: SavedLayer, x: Flows) -> Flows:
     return layer.use(nn.NarrowTable, start, length, on=x)
 
 
-@shared("SplitTable")
+@shared.rule("SplitTable")
 def split_table(layer: SavedLayer, x: Flows) -> Flows:
     x, module = layer.tensor(x), layer.module
     axis = layer.axis(x, module.integer("dimension"), module.integer("nInputDims", None))
@@ -124,7 +124,7 @@ def split_table(layer: SavedLayer, x: Flows) -> Flows:
     return sliced(x, axis)
 
 
-@shared("JoinTable")
+@shared.rule("JoinTable")
 def join_table(layer: SavedLayer, x: Flows) -> Flows:
     dimension = layer.module.integer("dimension")
     sample_rank = layer.module.integer("nInputDims", None)
@@ -149,7 +149,7 @@ def join(
     return layer.use(nn.Join, axis, on=tuple(parts))
 
 
-@shared("FlattenTable")
+@shared.rule("FlattenTable")
 def flatten_table(layer: SavedLayer, x: Flows) -> Flows:
     parts = (flatten_table(layer, e) if layer.is_table(e) else (e,) for e in entries(layer, x))
     return tuple(item for part in parts for item in table(part))

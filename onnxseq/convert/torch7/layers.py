@@ -18,7 +18,7 @@ from onnxseq.nn.flow import Flow, Flows, Refusal
 rules = Rules(SpatialAveragePooling=spatial.average_pooling, DataParallelTable=containers.decorator)
 
 
-@rules("Narrow")
+@rules.rule("Narrow")
 def narrow(layer: SavedLayer, x: Flows) -> Flows:
     index, length = layer.module.integer("index"), layer.module.integer("length", 1)
     if index == 0:
@@ -31,7 +31,7 @@ def narrow(layer: SavedLayer, x: Flows) -> Flows:
     return shapes.narrow(layer, x, 0, -length - 1 if length >= 0 else index - length - 2)
 
 
-@rules("NarrowTable")
+@rules.rule("NarrowTable")
 def narrow_table(layer: SavedLayer, x: Flows) -> Flows:
     if layer.module.integer("length", 1) < 0:
         layer.warn(
@@ -42,12 +42,12 @@ def narrow_table(layer: SavedLayer, x: Flows) -> Flows:
     return tables.narrow_entries(layer, x)
 
 
-@rules("PaddingReshape")
+@rules.rule("PaddingReshape")
 def padding_reshape(layer: SavedLayer, x: Flows) -> Flows:
     return layer.use(nn.PaddingReshape, on=layer.tensor(x))
 
 
-@rules("View")
+@rules.rule("View")
 def view(layer: SavedLayer, x: Flows) -> Flows:
     """Elements that the sizes leave over make a batch."""
     x, target = layer.tensor(x), layer.module.integers("size")
@@ -61,7 +61,7 @@ def view(layer: SavedLayer, x: Flows) -> Flows:
     return sizes.reshaped(layer.scope, x, 0, target)
 
 
-@rules("Transpose")
+@rules.rule("Transpose")
 def transpose(layer: SavedLayer, x: Flows) -> Flows:
     x, swaps = layer.tensor(x), layer.module.options.get("permutations")
     offset = x.rank - layer.module.integer("numInputDims", x.rank, 0, x.rank)
@@ -79,7 +79,7 @@ def transpose(layer: SavedLayer, x: Flows) -> Flows:
     return x.holding(sizes.transposed(layer.op, x.value, order))
 
 
-@rules("Squeeze")
+@rules.rule("Squeeze")
 def squeeze(layer: SavedLayer, x: Flows) -> Flows:
     """Drops the axes that have size 1 in the example."""
     x, scope, op = layer.tensor(x), layer.scope, layer.op
@@ -101,7 +101,7 @@ def squeeze(layer: SavedLayer, x: Flows) -> Flows:
     return x
 
 
-@rules("Unsqueeze")
+@rules.rule("Unsqueeze")
 def unsqueeze(layer: SavedLayer, x: Flows) -> Flows:
     x = layer.tensor(x)
     offset = x.rank - layer.module.integer("numInputDims", x.rank, 0, x.rank)
@@ -111,14 +111,14 @@ def unsqueeze(layer: SavedLayer, x: Flows) -> Flows:
     return sizes.with_axis(layer.op, x, axis)
 
 
-@rules("Bottle")
+@rules.rule("Bottle")
 def bottle(layer: SavedLayer, x: Flows) -> Flows:
     x = layer.tensor(x)
     axes = x.rank - layer.module.integer("nInputDim", 2, least=1) + 1
     return containers.on_rows(layer, x, axes) if axes > 1 else layer.run(0, x)
 
 
-@rules("CAddTable", "CSubTable", "CMulTable")
+@rules.rule("CAddTable", "CSubTable", "CMulTable")
 def elementwise(layer: SavedLayer, x: Flows) -> Flows:
     return arithmetic.combine(layer, x, _shaped_as_first)
 
@@ -157,12 +157,12 @@ def _dot(layer: SavedLayer, a: Flow, b: Flow) -> Flow:
     return layer.use(nn.Sum, 1, on=layer.use(nn.Multiply, on=(a, b)))
 
 
-@rules("DotProduct")
+@rules.rule("DotProduct")
 def dot_product(layer: SavedLayer, x: Flows) -> Flows:
     return _dot(layer, *_vectors(layer, x))
 
 
-@rules("CosineDistance")
+@rules.rule("CosineDistance")
 def cosine_similarity(layer: SavedLayer, x: Flows) -> Flows:
     a, b = _vectors(layer, x)
     squares = (pointwise(layer, _dot(layer, v, v), "Add", 1e-12) for v in (a, b))
@@ -170,7 +170,7 @@ def cosine_similarity(layer: SavedLayer, x: Flows) -> Flows:
     return layer.use(nn.Multiply, on=(_dot(layer, a, b), *scales))
 
 
-@rules("PairwiseDistance")
+@rules.rule("PairwiseDistance")
 def pairwise_distance(layer: SavedLayer, x: Flows) -> Flows:
     (a, b), power = _vectors(layer, x), layer.module.number("norm", 2)
     if not 0 < power < math.inf:
@@ -181,7 +181,7 @@ def pairwise_distance(layer: SavedLayer, x: Flows) -> Flows:
     return pointwise(layer, pointwise(layer, total, "Max", 1e-30), "Pow", 1 / power)
 
 
-@rules("MM")
+@rules.rule("MM")
 def matrix_product(layer: SavedLayer, x: Flows) -> Flows:
     scope, op = layer.scope, layer.op
     pair = [layer.floats(part) for part in tables.tensors(layer, x, 2)]
@@ -204,12 +204,12 @@ def matrix_product(layer: SavedLayer, x: Flows) -> Flows:
     return pair[0].holding(shaped(op.MatMul(a, b), [*dims(a)[:-1], dims(b)[-1]]))
 
 
-@rules("LookupTable")
+@rules.rule("LookupTable")
 def lookup_table(layer: SavedLayer, x: Flows) -> Flows:
     return dense.lookup(layer, x, first=1, padding=None)
 
 
-@rules("LookupTableMaskZero")
+@rules.rule("LookupTableMaskZero")
 def lookup_table_with_padding(layer: SavedLayer, x: Flows) -> Flows:
     return dense.lookup(layer, x, first=0, padding=0)
 
@@ -221,7 +221,7 @@ def _per_plane(layer: SavedLayer, x: Flows, planes: int, axis: int) -> tuple[Flo
     return x, [planes, *[1] * (x.rank - 1 - axis % x.rank)]
 
 
-@rules("PReLU")
+@rules.rule("PReLU")
 def prelu(layer: SavedLayer, x: Flows) -> Flows:
     x, shape, op = layer.scope.floats(layer.tensor(x)), [1], layer.op
     if (planes := layer.shape("weight", 1)[0]) > 1:
@@ -229,7 +229,7 @@ def prelu(layer: SavedLayer, x: Flows) -> Flows:
     return x.holding(shaped(op.PRelu(x.value, layer.weight("weight", *shape)), dims(x.value)))
 
 
-@rules("BatchNormalization", "SpatialBatchNormalization")
+@rules.rule("BatchNormalization", "SpatialBatchNormalization")
 def batch_normalization(layer: SavedLayer, x: Flows) -> Flows:
     """The running statistics are constants, so training leaves them alone."""
     options, op = layer.module.options, layer.op

@@ -82,7 +82,7 @@ def _cut_at(layer: SavedLayer, lengths: ir.Value, gaps: ir.Value) -> ir.Value:
     return shaped(op.Sub(ends, op.Slice(op.Concat([0], ends, axis=0), [0], [-1])), [None])
 
 
-@rules("SeqLSTM", "SeqGRU")
+@rules.rule("SeqLSTM", "SeqGRU")
 def whole_sequence(layer: SavedLayer, x: Flows) -> Flows:
     x, op = layer.tensor(x), layer.op
     if x.rank != 3:
@@ -98,7 +98,7 @@ def whole_sequence(layer: SavedLayer, x: Flows) -> Flows:
     return swapped(_along_time(layer, layer, swapped(x), x.stacked + 1, x.lengths))
 
 
-@rules("RecLSTM", "RecGRU")
+@rules.rule("RecLSTM", "RecGRU")
 def step_by_step(layer: SavedLayer, x: Flows) -> Flows:
     """Outside a Sequencer, this is the first step."""
     x, steps = layer.tensor(x), layer.build.steps
@@ -109,7 +109,7 @@ def step_by_step(layer: SavedLayer, x: Flows) -> Flows:
     return _along_time(layer, layer.child(), x, int(x.stacked), steps if x.stacked else None)
 
 
-@rules("StepLSTM", "StepGRU")
+@rules.rule("StepLSTM", "StepGRU")
 def one_step(layer: SavedLayer, x: Flows) -> Flows:
     op, recurrence = layer.op, _cell(layer)
     x, *state = tables.tensors(layer, x, 1 + len(recurrence.state_sizes))
@@ -148,7 +148,7 @@ def _initial(
     return values
 
 
-@rules("LSTM", "VanillaRNN")
+@rules.rule("LSTM", "VanillaRNN")
 def batch_first(layer: SavedLayer, x: Flows) -> Flows:
     """torch-rnn's layers take `x`, `{h0, x}` or `{c0, h0, x}`."""
     recurrence = _cell(layer)
@@ -161,7 +161,7 @@ def batch_first(layer: SavedLayer, x: Flows) -> Flows:
     return batch.like_input(recurrence.run(layer, batch.values, batch.lengths, *initial))
 
 
-@rules("LanguageModel")
+@rules.rule("LanguageModel")
 def language_model(layer: SavedLayer, x: Flows) -> Flows:
     """It resizes its Views at each call, to make batch and time one axis and to part them again."""
     y, before = layer.tensor(x), None

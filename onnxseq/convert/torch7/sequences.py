@@ -19,7 +19,7 @@ _DECORATORS = ("Recursor", "BiSequencer", "SeqBLSTM", "SeqBGRU", "SeqBRNN")
 rules = Rules(dict.fromkeys(_DECORATORS, containers.decorator))
 
 
-@rules("VariableLength")
+@rules.rule("VariableLength")
 def variable_length(layer: SavedLayer, x: Flows) -> Flows:
     """Torch7's module sees `[time, rows, ...]`. Here it sees each sample as the only row."""
     scope, op = layer.scope, layer.op
@@ -68,7 +68,7 @@ def _on_each_sequence(layer: SavedLayer, x: Flow, packed: bool) -> Flows:
         layer.scope.inside = False
 
 
-@rules("MapTable")
+@rules.rule("MapTable")
 def map_table(layer: SavedLayer, x: Flows) -> Flows:
     """A dynamic table stays so if the layer can take all of its entries at once."""
     if isinstance(x, Flow) and layer.is_table(x) and len(layer.children) == 1:
@@ -85,7 +85,7 @@ def map_table(layer: SavedLayer, x: Flows) -> Flows:
     return tuple(layer.run(i if i < own else 0, e) for i, e in enumerate(tables.entries(layer, x)))
 
 
-@rules("Sequencer")
+@rules.rule("Sequencer")
 def sequencer(layer: SavedLayer, x: Flows) -> Flows:
     if not layer.is_table(x):
         return layer.tensor(_on_each_step(layer, layer.tensor(x)))
@@ -144,7 +144,7 @@ def settled(layer: SavedLayer, y: Flows, finish: Callable[[Flow], Flow]) -> Flow
     return tuple(settled(layer, entry, finish) for entry in tables.entries(layer, y))
 
 
-@rules("MaskZero")
+@rules.rule("MaskZero")
 def mask_zero(layer: SavedLayer, x: Flows) -> Flows:
     """Only the first version finds its own mask. The second is given one, which we never are."""
     module, mask = layer.module, None
@@ -158,12 +158,12 @@ def mask_zero(layer: SavedLayer, x: Flows) -> Flows:
     return settled(layer, y, lambda flow: masked(layer, flow, mask))
 
 
-@rules("ReverseUnreverse")
+@rules.rule("ReverseUnreverse")
 def reverse_unreverse(layer: SavedLayer, x: Flows) -> Flows:
     with layer.setting(mask_follows=True):
         return layer.run(0, x)
 
 
-@rules("ReverseSequence", "SeqReverseSequence")
+@rules.rule("ReverseSequence", "SeqReverseSequence")
 def reverse_sequence(layer: SavedLayer, x: Flows) -> Flows:
     return shapes.reverse(layer, x, layer.module.integer("dim", 1))
