@@ -26,7 +26,7 @@ from workload import SENTENCES_OF_LENGTH
 import onnxseq
 from onnxseq import Ragged, nn
 
-WORDS, ROUNDS = 5000, 2
+WORDS, ROUNDS = 5000, 3
 CORES = len(os.sched_getaffinity(0))
 # A child's ru_maxrss starts from its parent's, so the command reports its own peak.
 COMMAND = """
@@ -69,7 +69,9 @@ def sentences(count: int) -> pa.Table:
 def one_process(folder: Path, table: pa.Table) -> list[list[str]]:
     count, trial = len(table), table[: len(table) // 50]
     ways = list(product((64, 256, 1024), sorted({1, CORES})))
-    size, callers = min(ways, key=lambda way: in_memory(folder, trial, *way))
+    # In turns, or one busy moment on the host would pick a slow way, and flatter the command.
+    trials = [[in_memory(folder, trial, *way) for way in ways] for _ in range(2 * ROUNDS)]
+    size, callers = ways[np.min(trials, axis=0).argmin()]
     # A share before the command and one after it, so that a drift in the machine hits both.
     share = count // 5
     session = in_memory(folder, table[:share], size, callers)

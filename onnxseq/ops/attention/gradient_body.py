@@ -24,7 +24,7 @@ from onnxseq.graph.building import (
     size,
     vector,
 )
-from onnxseq.ops.attention.body import LOWEST, bias_indices, flipped
+from onnxseq.ops.attention.body import LOWEST, bias_indices, flipped, head_size_of, scale_of
 
 
 class Group:
@@ -80,13 +80,8 @@ class Grouping:
         self.op, self.like, self.lengths, self.heads = op, like, lengths, heads
         self.starts = segments.starts_of(op, lengths)
         self.each_head = count_to(op, vector(op, heads))
-        width = dims(like)[1]
-        if isinstance(width, int):
-            self.head_size = vector(op, width // heads)
-            self.scale = constant(op, (width // heads) ** -0.5, FLOAT)
-        else:
-            self.head_size = op.Div(size(op, like, 1), heads)
-            self.scale = op.Reciprocal(op.Sqrt(op.Cast(self.head_size, to=FLOAT)))
+        self.head_size = head_size_of(op, like, heads)
+        self.scale = scale_of(op, self.head_size)
 
         padded = vector(op, lengths, 0)
         ranked, order = op.TopK(padded, size(op, padded), _outputs=2)
