@@ -12,15 +12,9 @@ from typing import Any
 
 from onnxseq.datasets.crew import Crew
 from onnxseq.datasets.deaths import WorkerDied, retried
-from onnxseq.datasets.ray_cluster import (
-    LOCAL,
-    Environment,
-    connected,
-    import_ray,
-    last_line,
-    set_environment,
-)
+from onnxseq.datasets.ray_cluster import LOCAL, connected, import_ray, last_line
 from onnxseq.datasets.worker import Task, Worker
+from onnxseq.environment import Environment, set_environment
 from onnxseq.errors import Error
 from onnxseq.runtime.runner import Runner, reopen
 

@@ -14,14 +14,13 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
+from onnxseq.environment import Environment, restoring, set_environment
 from onnxseq.errors import Error
 from onnxseq.extras import require
 
 LOCAL = "local"
 # Despite its name, this is what keeps Ray on loopback on Linux too. Ray reads it on import.
 _LISTENS_WIDELY = "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"
-
-Environment = Mapping[str, str | None]
 
 
 def import_ray(address: str) -> Any:
@@ -67,14 +66,6 @@ def connected(ray: Any, address: str) -> Iterator[Environment]:
         yield environment
 
 
-def set_environment(values: Environment) -> None:
-    for name, value in values.items():
-        if value is None:
-            os.environ.pop(name, None)
-        else:
-            os.environ[name] = value
-
-
 def last_line(error: BaseException) -> str:
     return (str(error).strip() or type(error).__name__).splitlines()[-1].strip()
 
@@ -90,16 +81,13 @@ def _started_here(ray: Any, options: Mapping[str, Any]) -> Iterator[Environment]
         Path(home, "ray_bootstrap_config.yaml").write_text("provider: {type: local}")
         changes = dict.fromkeys(("HOME", "USERPROFILE"), home)
         changes |= {"PYTHONUSERBASE": site.getuserbase(), "RAY_USAGE_STATS_ENABLED": "0"}
-        before = {name: os.environ.get(name) for name in changes}
         os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")  # For the workers' onnxruntime.
         # Ray lowers its workers' priority, and on a busy machine they then take a minute to start.
         os.environ.setdefault("RAY_worker_niceness", "0")
-        set_environment(changes)
-        try:
+        with restoring(*changes) as before:
+            set_environment(changes)
             # Accelerators are left out because Ray asks a metadata address about a TPU.
             ray.init(LOCAL, num_gpus=0, resources={"TPU": 0}, include_dashboard=False, **options)
-        finally:
-            set_environment(before)
         yield before
 
 

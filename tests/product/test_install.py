@@ -12,7 +12,7 @@ pytestmark = pytest.mark.outside
 PIP = (sys.executable, "-m", "pip", "--quiet", "install", "--no-deps", "--no-compile")
 USE = """
 import json, sys, onnxseq
-sys.modules["transformers"] = None  # As in programs/site, which -S skips.
+sys.modules["torch"] = sys.modules["transformers"] = None  # -S skips programs/site.
 from onnxseq import nn
 model = onnxseq.export(nn.VariableLength(nn.GRU(1, 2)), ([[[1.0]], [[2.0], [3.0]]],), "m.onnx")
 print(json.dumps([onnxseq.__file__, onnxseq.Session("m.onnx").backend]))

@@ -1,13 +1,14 @@
 """Each backend runs its own kernels, and lives beside the others."""
 
 import json
+import os
 from pathlib import Path
 
 import numpy as np
 import onnx
 import onnxruntime
 import pytest
-from support import BACKENDS, assert_close, parse, run_python, sequences
+from support import BACKENDS, ROOT, assert_close, parse, run_python, sequences
 
 import onnxseq
 from onnxseq import nn
@@ -123,8 +124,21 @@ assert first(x) == [1] and theirs.run(None, {"x": np.array(["a"])})[0] == ["A"]
 """)
 
 
+@pytest.mark.parametrize("chosen", [{}, {"PROTOCOL_BUFFERS_PYTHON_IMPLEMENTATION": "upb"}])
+def test_the_extensions_backend_leaves_the_environment_as_it_was(chosen):
+    code = """
+import os, sys, onnxseq
+sys.modules["torch"] = sys.modules["transformers"] = None
+before = dict(os.environ)
+onnxseq.Session(sys.argv[1], "extensions")
+print(*{name for name, _ in before.items() ^ os.environ.items()}, end="")
+"""
+    others = {name: value for name, value in os.environ.items() if "PROTOCOL_BUFFERS" not in name}
+    assert run_python(code, ROOT / "models" / "tagger.onnx", env=others | chosen) == ""
+
+
 def test_importing_pulls_in_nothing_optional():
-    code = "import sys; from onnxseq import *; print(*{name.split('.')[0] for name in sys.modules})"
+    code = "import sys; from onnxseq import *; print(*sys.modules)"
     heavy = {"torch", "onnxruntime_extensions", "onnxscript", "pyarrow", "ray"}
     assert not heavy & set(run_python(code).split())
 

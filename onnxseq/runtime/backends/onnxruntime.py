@@ -5,6 +5,7 @@ from __future__ import annotations
 import gc
 import os
 import re
+import threading
 from collections.abc import Mapping, Sequence
 from types import ModuleType
 from typing import Any
@@ -13,6 +14,7 @@ import numpy as np
 import onnx
 import onnxruntime
 
+from onnxseq.environment import restoring
 from onnxseq.errors import Error, InputError
 from onnxseq.graph.checks import failed_check
 from onnxseq.model.external_data import from_common_folder
@@ -23,11 +25,14 @@ from onnxseq.runtime.backends.options import return_freed_memory
 
 EXTENSIONS_DOMAINS = ("ai.onnx.contrib", "com.microsoft.extensions")
 _DATA_FOLDER = "session.model_external_initializers_file_folder_path"
+_importing = threading.Lock()
 
 
 def import_extensions() -> ModuleType:
     try:
-        import onnxruntime_extensions
+        # Its import sets this, which would give every later child process protobuf in pure Python.
+        with _importing, restoring("PROTOCOL_BUFFERS_PYTHON_IMPLEMENTATION"):
+            import onnxruntime_extensions
     except ImportError as error:
         raise Error(
             f"onnxruntime-extensions is needed here, and does not import ({error}). "
