@@ -52,6 +52,13 @@ def pytest_collection_finish():
     gc.freeze()
 
 
+@pytest.fixture(autouse=True, scope="module")
+def _short_collections():
+    """What earlier files imported and cached lives on, and need not be walked again."""
+    gc.collect()
+    gc.freeze()
+
+
 def pytest_sessionfinish():
     gc.freeze()  # Or the last collections, on the way out, take seconds.
 

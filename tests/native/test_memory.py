@@ -36,14 +36,17 @@ def kilobytes_gained(code, model, feeds, folder):
     return int(run_python(GROWTH + code, folder / "case"))
 
 
+def is_small(case):
+    first, *rest = case[1]
+    return 0 < first.size < 100 and all(a is None or a.size < 600 for a in rest)
+
+
 def every_kernel():
     """One model with a small node of each kernel."""
     merged, all_feeds = None, {}
     for _, name in sorted(native.kernels().operators):
         operator, inputs = find(
-            CASES[name],
-            lambda case: case[1][0].size and all(a is None or a.size < 600 for a in case[1]),
-            settings=settings(phases=[Phase.generate], max_examples=500),
+            CASES[name], is_small, settings=settings(phases=[Phase.generate], max_examples=5000)
         )
         node = Node.of(operator, inputs, operator.evaluate(*inputs), range(1, len(inputs)))
         model, feeds = node.model_and_feeds()

@@ -90,9 +90,8 @@ def test_openvino_once_inlined(exported):
 
 def test_onnxruntime_web(exported):
     need(shutil.which("node") and (PROGRAMS / "node_modules").exists(), "Node and onnxruntime-web")
-    assert_right(
-        exported, lambda _, batch: run_program("node", PROGRAMS / "serve.mjs", exported, batch)
-    )
+    node = ("node", "--liftoff-only", PROGRAMS / "serve.mjs")  # Optimising the wasm takes seconds.
+    assert_right(exported, lambda _, batch: run_program(*node, exported, batch))
 
 
 def test_c_program_on_the_native_library(exported, tmp_path):

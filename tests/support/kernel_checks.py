@@ -62,10 +62,10 @@ def run_any_shape(sessions, library, operator, inputs):
     """The kernels read every size from their inputs, so one session serves all shapes."""
     key = operator, tuple(a is None for a in inputs)
     expected = operator.evaluate(*inputs)
-    model, feeds = Node.of(operator, inputs, expected).model_and_feeds()
+    node = Node.of(operator, inputs, expected)
     if key not in sessions:
-        sessions[key] = open_with(library, model, threads=2)
-    results = sessions[key].run(None, feeds)
+        sessions[key] = open_with(library, node.model_and_feeds()[0], threads=2)
+    results = sessions[key].run(None, node.feeds())
     if isinstance(operator, dense.Block):
         assert_alike(operator, results, expected)
     else:

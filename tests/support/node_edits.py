@@ -37,11 +37,15 @@ class Node:
         dtype = helper.np_dtype_to_tensor_dtype(results[0].dtype)
         return cls(operator.domain, name, operator.attributes(), inputs, named, {*constant}, dtype)
 
+    def feeds(self):
+        given = [(i, a) for i, a in enumerate(self.inputs) if a is not None]
+        return {f"in{i}": array for i, array in given if i not in self.constant}
+
     def model_and_feeds(self):
         inputs = ["" if a is None else f"in{i}" for i, a in enumerate(self.inputs)]
         outputs = [f"out{i}" if named else "" for i, named in enumerate(self.outputs)]
         node = helper.make_node(self.name, inputs, outputs, domain=self.domain, **self.attributes)
-        graph, feeds = helper.make_graph([node], "edited", [], []), {}
+        graph = helper.make_graph([node], "edited", [], [])
         for i, (name, array) in enumerate(zip(inputs, self.inputs, strict=True)):
             if array is None:
                 continue
@@ -51,14 +55,13 @@ class Node:
                 graph.initializer.add(name=name, data_type=dtype, dims=array.shape, raw_data=data)
             else:
                 graph.input.append(helper.make_tensor_value_info(name, dtype, None))
-                feeds[name] = array
         for name in filter(None, outputs):
             if self.reader:
                 graph.node.append(helper.make_node(self.reader, [name], [f"read_{name}"]))
             port = f"read_{name}" if self.reader else name
             graph.output.append(helper.make_tensor_value_info(port, self.output_type, None))
         opsets = [helper.make_opsetid("", 21), helper.make_opsetid(self.domain, 1)]
-        return helper.make_model(graph, ir_version=10, opset_imports=opsets), feeds
+        return helper.make_model(graph, ir_version=10, opset_imports=opsets), self.feeds()
 
     def __str__(self):
         shapes = [None if a is None else f"{a.dtype}{list(a.shape)}" for a in self.inputs]
