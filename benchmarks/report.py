@@ -90,6 +90,14 @@ def fill(page: Path, parts: dict[str, str]) -> None:
     page.write_text(text)
 
 
+def with_machines(tables: dict[str, str], kept: dict[str, dict]) -> dict[str, str]:
+    """A whole run names its machine once. Otherwise each new table does."""
+    machines = {entry["machine"] for entry in kept.values()}
+    if len(machines) == 1 and kept.keys() >= set(PARTS):
+        return tables | {"machine": f"The figures are from {machines.pop()}."}
+    return {name: f"{table}\n\nOn {kept[name]['machine']}." for name, table in tables.items()}
+
+
 def write_docs() -> None:
     """A table whose part has not run stays as it is."""
     import encoders
@@ -105,8 +113,7 @@ def write_docs() -> None:
         timed = [encoders.Timed(*entry) for entry in found["encoders"]]
         tables["encoders"] = encoders.table(timed)
         draw([entry for entry in timed if "sentences" in entry.case], ROOT / "docs" / "speed.svg")
-    parts = {name: f"{table}\n\nOn {kept[name]['machine']}." for name, table in tables.items()}
-    fill(page := ROOT / "docs" / "performance.md", parts)
+    fill(page := ROOT / "docs" / "performance.md", with_machines(tables, kept))
     fill(page, {"summary": summary(page.read_text())})
     if "architectures_packed" in found:
         fill(
