@@ -17,7 +17,8 @@ from onnxseq.runtime.backends import native
 pytestmark = [pytest.mark.slow, pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")]
 # In a new process, since memory that earlier tests freed would absorb a leak.
 GROWTH = """
-import pickle, re, sys, onnxseq
+import gc, pickle, re, sys, onnxseq
+gc.set_threshold(700)  # Python's own, which programs/site raises.
 model, feeds = pickle.load(open(sys.argv[1], "rb"))
 resident = lambda: int(re.search(r"VmRSS:\\s*(\\d+)", open("/proc/self/status").read())[1])
 def growth(action, count):
