@@ -1,7 +1,8 @@
 """Cuts the queries of a ragged batch into chunks that need little padding and little memory.
 
 A tile is some queries of one sequence, with the keys that they need. A chunk is tiles of about one
-size, padded to the largest. A model's layers have the same plan, and onnxruntime makes it once.
+size, padded to the largest. A model's layers have the same plan, and onnxruntime makes it once,
+unless it is inside an If.
 """
 
 from __future__ import annotations
