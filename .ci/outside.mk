@@ -10,7 +10,7 @@ REPLAY = -std=c++17 -Wall -Wextra -Werror -pthread -isystem $(ORT_HEADERS) $< -l
 ARM := $(if $(shell command -v $(ARM_CXX)),aarch64)
 
 .PHONY: programs aarch64
-programs: tests/programs/node_modules build/sanitized/replay build/sanitized/libonnxseq.so $(ARM)
+programs: build/sanitized/libonnxseq.so tests/programs/node_modules build/sanitized/replay $(ARM)
 aarch64: build/aarch64/libonnxseq.so build/aarch64/replay build/aarch64/onnxruntime
 
 build/sanitized/libonnxseq.so: OPTIONS = -DCMAKE_BUILD_TYPE=None -DCMAKE_CXX_FLAGS="$(SANITIZE) -D_GLIBCXX_ASSERTIONS"

@@ -32,6 +32,11 @@ def growth(action, count):
 """
 
 
+@pytest.fixture(autouse=True)
+def _the_usual_allocator(monkeypatch):
+    monkeypatch.delenv("GLIBC_TUNABLES", raising=False)
+
+
 def kilobytes_gained(code, model, feeds, folder):
     (folder / "case").write_bytes(pickle.dumps((model, feeds)))
     return int(run_python(GROWTH + code, folder / "case"))
