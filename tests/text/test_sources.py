@@ -46,6 +46,7 @@ def hub(folder, tmp_path, monkeypatch):
         return tmp_path / "snapshot"
 
     monkeypatch.setattr(huggingface_hub, "snapshot_download", download)
+    monkeypatch.setenv("ONNXSEQ_CACHE", str(tmp_path / "cache"))  # A kept one knows the name.
     return asked
 
 
