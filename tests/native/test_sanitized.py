@@ -36,8 +36,7 @@ def start(limit):
         runtime_in(Path(onnxruntime.__file__).parent),
         library,
         ONNXSEQ_MAX_ISA=limit,
-        # A session frees a few megabytes. Holding back 256, as is usual, is mostly page faults.
-        ASAN_OPTIONS="allocator_may_return_null=1:quarantine_size_mb=32",
+        ASAN_OPTIONS="allocator_may_return_null=1",
         UBSAN_OPTIONS="print_stacktrace=1",
     )
 
