@@ -55,9 +55,8 @@ def every_kernel():
             CASES[name], is_small, settings=settings(phases=[Phase.generate], max_examples=5000)
         )
         node = Node.of(operator, inputs, operator.evaluate(*inputs), range(1, len(inputs)))
-        model, feeds = node.model_and_feeds()
-        model = onnx.compose.add_prefix(model, name)
-        all_feeds |= {name + port: array for port, array in feeds.items()}
+        model = onnx.compose.add_prefix(node.model(), name)
+        all_feeds |= {name + port: array for port, array in node.feeds().items()}
         if merged is None:
             merged = model
         else:

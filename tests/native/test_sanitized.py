@@ -53,9 +53,8 @@ def replays():
 
 def run(replay, node, threads):
     """The outputs, or the refusal."""
-    model, feeds = node.model_and_feeds()
     try:
-        results = replay.open(model, threads).run(None, feeds)
+        results = replay.open(node.model(), threads).run(None, node.feeds())
     except Refused as refusal:
         results = refusal
     except Crashed as crash:

@@ -64,7 +64,7 @@ def run_any_shape(sessions, library, operator, inputs):
     expected = operator.evaluate(*inputs)
     node = Node.of(operator, inputs, expected)
     if key not in sessions:
-        sessions[key] = open_with(library, node.model_and_feeds()[0], threads=2)
+        sessions[key] = open_with(library, node.model(), threads=2)
     results = sessions[key].run(None, node.feeds())
     if isinstance(operator, dense.Block):
         assert_alike(operator, results, expected)

@@ -41,7 +41,7 @@ class Node:
         given = [(i, a) for i, a in enumerate(self.inputs) if a is not None]
         return {f"in{i}": array for i, array in given if i not in self.constant}
 
-    def model_and_feeds(self):
+    def model(self):
         inputs = ["" if a is None else f"in{i}" for i, a in enumerate(self.inputs)]
         outputs = [f"out{i}" if named else "" for i, named in enumerate(self.outputs)]
         node = helper.make_node(self.name, inputs, outputs, domain=self.domain, **self.attributes)
@@ -61,7 +61,7 @@ class Node:
             port = f"read_{name}" if self.reader else name
             graph.output.append(helper.make_tensor_value_info(port, self.output_type, None))
         opsets = [helper.make_opsetid("", 21), helper.make_opsetid(self.domain, 1)]
-        return helper.make_model(graph, ir_version=10, opset_imports=opsets), self.feeds()
+        return helper.make_model(graph, ir_version=10, opset_imports=opsets)
 
     def __str__(self):
         shapes = [None if a is None else f"{a.dtype}{list(a.shape)}" for a in self.inputs]
